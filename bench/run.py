@@ -1,0 +1,40 @@
+"""What the runner hands to a part of a suite."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bench import suites
+from bench.cell import Cell
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Run:
+    """`folder` is empty, lies on the device under test, and is deleted when the part ends."""
+
+    folder: Path
+    quick: bool = False
+
+    def size(self, full: T, quick: T) -> T:
+        """Choose between a real size and one that only shows that the part works."""
+        return quick if self.quick else full
+
+    @property
+    def rows(self) -> int:
+        """Rows in the standard table."""
+        return self.size(4_000_000, 20_000)
+
+
+Part = Callable[[Run], Iterable[Cell]]
+
+
+def run_part(suite: str, part: str, folder: str, quick: bool) -> list[dict[str, Any]]:
+    """Run one part, printing each cell as it comes."""
+    cells = []
+    for cell in suites.load(suite).PARTS[part](Run(Path(folder), quick)):
+        print("  " + " | ".join(filter(None, cell.columns())), flush=True)
+        cells.append(asdict(cell))
+    return cells
