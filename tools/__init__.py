@@ -1,0 +1,1 @@
+"""The `embervault` command, and the Python API beneath it."""
