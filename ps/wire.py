@@ -1,0 +1,120 @@
+"""Messages between clients and servers: a JSON header, then arrays as raw bytes.
+
+    "EVP1" | header length, uint32 | header | array 0 | array 1 | ...
+
+The header is `[op, fields, [[dtype, shape], ...]]`. Each array starts at a multiple of 16 bytes.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embervault.ps.errors import ClusterError, RolledBackError, UnreachableError
+from embervault.storage.errors import CorruptionError, StorageError
+
+SERVICE = "embervault.Shard"
+MESSAGE_BYTES_MAX = 64 * 2**20
+"""The most that one gRPC message holds. A longer call travels as a stream of pieces."""
+CALL_BYTES_MAX = 4 * 2**30
+"""The most that one call sends to one server, or gets from it."""
+HEADER_BYTES_MAX = 16 * 2**20
+PIECE_BYTES = 4 * 2**20
+
+_PREFIX = struct.Struct("<4sI")
+_MAGIC = b"EVP1"
+_ALIGNMENT = 16
+_DTYPES = {code: np.dtype(code) for code in ("<i8", "<i4", "<u4", "<f4", "<f8", "|u1", "|b1")}
+# The most specific kind comes first.
+_ERRORS = (
+    RolledBackError,
+    UnreachableError,
+    ClusterError,
+    CorruptionError,
+    StorageError,
+    MemoryError,
+    TypeError,
+    ValueError,
+)
+
+
+class Message(NamedTuple):
+    """A request, or a reply (whose `op` is "ok", "error" or "pending")."""
+
+    op: str
+    fields: Mapping[str, Any] = {}
+    arrays: Sequence[NDArray[Any]] = ()
+
+
+def ok(*arrays: NDArray[Any], **fields: Any) -> Message:
+    """A reply."""
+    return Message("ok", fields, arrays)
+
+
+def encode(message: Message) -> bytes:
+    """The bytes of a message."""
+    arrays = [np.ascontiguousarray(array) for array in message.arrays]
+    layout = [(array.dtype.str, array.shape) for array in arrays]
+    header = json.dumps([message.op, message.fields, layout]).encode()
+    parts: list[Any] = [_PREFIX.pack(_MAGIC, len(header)), header]
+    size = _PREFIX.size + len(header)
+    for array in arrays:
+        padding = -size % _ALIGNMENT
+        parts += (bytes(padding), array)
+        size += padding + array.nbytes
+    check_call_size(size)
+    return b"".join(parts)
+
+
+def decode(data: bytes | bytearray) -> Message:
+    """The message in `data`, whose arrays are views of it. Raises `ValueError` if malformed."""
+    try:
+        magic, length = _PREFIX.unpack_from(data)
+        if magic != _MAGIC or length > HEADER_BYTES_MAX:
+            raise ValueError("it does not start as one of this release does")
+        end = _PREFIX.size + length
+        op, fields, layout = json.loads(data[_PREFIX.size : end])
+        arrays = []
+        for code, shape in layout:
+            if len(shape) > 8 or not all(type(size) is int and size >= 0 for size in shape):
+                raise ValueError("an array has an impossible shape")
+            start = end + -end % _ALIGNMENT
+            arrays.append(
+                np.frombuffer(data, _DTYPES[code], math.prod(shape), start).reshape(shape)
+            )
+            end = start + arrays[-1].nbytes
+        if end != len(data) or not (isinstance(op, str) and isinstance(fields, dict)):
+            raise ValueError("its header does not describe its bytes")
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError, struct.error) as error:
+        raise ValueError(f"malformed message: {str(error)[:200]}") from None
+    return Message(op, fields, arrays)
+
+
+def check_call_size(size: int) -> None:
+    """Refuse a request or reply past the limit."""
+    if size > CALL_BYTES_MAX:
+        raise ValueError(
+            f"one call may move {CALL_BYTES_MAX} bytes to or from a server, not {size}: "
+            "split the batch"
+        )
+
+
+def error_reply(error: Exception) -> Message:
+    """The reply that makes `checked` raise the like of `error`."""
+    kind = next((kind for kind in _ERRORS if isinstance(error, kind)), None)
+    if kind is None:
+        text = f"the server could not follow the request: {type(error).__name__}: {error}"
+        return Message("error", {"kind": "ValueError", "text": text[:2000]})
+    return Message("error", {"kind": kind.__name__, "text": str(error)[:2000]})
+
+
+def checked(reply: Message) -> Message:
+    """Return a reply, or raise the error that it carries."""
+    if reply.op != "error":
+        return reply
+    kind = next((k for k in _ERRORS if k.__name__ == reply.fields["kind"]), ClusterError)
+    raise kind(reply.fields["text"])
