@@ -26,7 +26,6 @@ def _choose(names: list[str], only: list[str]) -> list[tuple[str, str]]:
 def _run(suite: str, part: str, data: Path, quick: bool) -> bool:
     print(f"{suite} {part}", flush=True)
     started = time.monotonic()
-    data.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=data) as folder, Worker() as worker:
             cells = worker.call(
@@ -60,7 +59,11 @@ def main(
         for suite, part in parts:
             seconds = records.load(suite).get(part, {}).get("seconds")
             print(f"{suite} --only {part}" + (f"  # {seconds} s" if seconds else ""))
-    elif [part for suite, part in parts if not _run(suite, part, data.resolve(), quick)]:
+        return
+    data.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=data.resolve()) as scratch:
+        passed = [_run(suite, part, Path(scratch), quick) for suite, part in parts]
+    if not all(passed):
         raise typer.Exit(1)
 
 

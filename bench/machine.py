@@ -2,6 +2,10 @@
 
 import os
 import platform
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0))
@@ -19,6 +23,40 @@ def _bytes(path: str, name: str) -> int:
 def memory(kind: str = "RssAnon") -> int:
     """Bytes that this process holds: `RssAnon`, `VmRSS` (mapped files too) or its peak, `VmHWM`."""
     return _bytes("/proc/self/status", kind)
+
+
+def bytes_read() -> int:
+    """What this process has fetched from devices, past the page cache."""
+    return int(_field("/proc/self/io", "read_bytes") or 0)
+
+
+def disk_bytes(folder: Path) -> int:
+    """The space that the files under `folder` take. They may come and go meanwhile."""
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_blocks * 512
+    return total
+
+
+@contextmanager
+def sampling(measure: Callable[[], float], seconds: float) -> Iterator[list[float]]:
+    """A list that gains a value of `measure` at intervals, and at the end of the block."""
+    samples: list[float] = []
+    ended = threading.Event()
+
+    def sample() -> None:
+        while not ended.wait(seconds):
+            samples.append(measure())
+        samples.append(measure())
+
+    with ThreadPoolExecutor(1) as pool:
+        sampler = pool.submit(sample)
+        try:
+            yield samples
+        finally:
+            ended.set()
+        sampler.result()
 
 
 def describe() -> str:

@@ -1,5 +1,6 @@
 """What the runner hands to a part of a suite."""
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,6 +27,14 @@ class Run:
     def rows(self) -> int:
         """Rows in the standard table."""
         return self.size(4_000_000, 20_000)
+
+    def once(self, name: str, measure: Callable[[], T]) -> T:
+        """The JSON result of `measure`, which the parts of one command share under `name`."""
+        path = self.folder.with_name(f"{name}.json")
+        if not path.exists():
+            path.write_text(json.dumps(measure()))
+        result: T = json.loads(path.read_text())
+        return result
 
 
 Part = Callable[[Run], Iterable[Cell]]

@@ -3,7 +3,8 @@
 Patterns give row numbers. A hash table gets `ids_of(row_numbers)`; a plain array gets the numbers.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,14 +30,20 @@ _STRIDES = {"sequential": 1, "strided": 1021}
 _SCATTERING_PRIME = 2**31 - 1
 
 
+def each_step(pattern: str, rows: int, steps: int, ids: int, seed: int) -> Iterator[Int64s]:
+    """The row numbers of one step after another. Popular rows lie scattered over the table."""
+    random = np.random.default_rng(seed)
+    for step in range(steps):
+        if pattern in _STRIDES:
+            yield (np.arange(ids) + (seed * steps + step) * ids) * _STRIDES[pattern] % rows
+        else:
+            ranks = _RANKS[pattern](random.random(ids), rows).astype(np.int64)
+            yield ranks.clip(max=rows - 1) * _SCATTERING_PRIME % rows
+
+
 def row_numbers(pattern: str, rows: int, steps: int, ids: int = STEP_IDS, seed: int = 0) -> Int64s:
-    """An array of shape `(steps, ids)`. Popular rows lie scattered over the table."""
-    if pattern in _STRIDES:
-        return np.arange(steps * ids).reshape(steps, ids) * _STRIDES[pattern] % rows
-    draws = np.random.default_rng(seed).random((steps, ids))
-    ranks = _RANKS[pattern](draws, rows).astype(np.int64).clip(max=rows - 1)
-    scattered: Int64s = ranks * _SCATTERING_PRIME % rows
-    return scattered
+    """All of `each_step`, in an array of shape `(steps, ids)`."""
+    return np.stack(list(each_step(pattern, rows, steps, ids, seed)))
 
 
 def ids_of(numbers: Int64s) -> Int64s:
@@ -46,3 +53,20 @@ def ids_of(numbers: Int64s) -> Int64s:
         bits ^= bits >> np.uint64(33)
         bits *= np.uint64(multiplier)
     return (bits ^ bits >> np.uint64(33)).view(np.int64)
+
+
+def chunks(rows: int) -> Iterator[Int64s]:
+    """Every row number in order, `STEP_IDS` at a time."""
+    return (np.arange(first, min(first + STEP_IDS, rows)) for first in range(0, rows, STEP_IDS))
+
+
+@functools.lru_cache(maxsize=1)
+def initial_rows(dim: int) -> NDArray[np.float32]:
+    """Row `n` of a filled table starts as row `n % STEP_IDS` of this."""
+    return (np.random.default_rng(1).random((STEP_IDS, dim), np.float32) - 0.5) / 10
+
+
+@functools.lru_cache(maxsize=1)
+def gradients(count: int, dim: int) -> NDArray[np.float32]:
+    """The gradients that every step pushes."""
+    return np.random.default_rng(2).random((count, dim), np.float32) * 2 - 1
