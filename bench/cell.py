@@ -39,6 +39,11 @@ class Cell:
             return self.ratio >= self.target
         return self.ours >= self.target if self.higher_is_better else self.ours <= self.target
 
+    @property
+    def is_race(self) -> bool:
+        """Whether we set out to beat the peer, not to come close to a limit."""
+        return self.theirs is not None and (self.target or 0) >= 1
+
     def columns(self) -> list[str]:
         """The cell in words, under `HEADINGS`."""
         return [

@@ -10,8 +10,8 @@ from statistics import median
 from typing import Any
 
 from bench.cell import Cell
+from bench.contender import Contender
 from bench.environments import FBGEMM, KEY_VALUE, TF216
-from bench.ours import Ours
 from bench.run import Run
 from bench.worker import Remote, Worker
 from bench.workloads import STEP_IDS
@@ -73,8 +73,8 @@ def step_ids(run: Run) -> int:
 
 def race(
     name: str,
-    ours: Ours,
-    peers: Mapping[str, Remote | Ours],
+    ours: Contender,
+    peers: Mapping[str, Remote | Contender],
     *,
     target: float | None,
     rounds: int = 2,

@@ -15,8 +15,7 @@ EXAMPLES, FEATURES = 4096, 26
 STEP_IDS = EXAMPLES * FEATURES
 TRAINING_PATTERNS = ("retail", "zipf", "uniform")
 
-# (share of accesses, share of rows that get them) in an online retailer's trace: Chen et al.,
-# "OpenEmbedding", ICDE 2023, Table II.
+# (share of accesses, share of rows that get them): Chen et al., ICDE 2023, Table II.
 _RETAIL = np.array([(0, 0), (0.857, 0.0005), (0.895, 0.001), (0.957, 0.01), (1, 1)])
 
 # From a uniform draw in [0, 1) to a rank by popularity.
