@@ -53,6 +53,12 @@ def join_pieces(pieces: Iterable[bytes]) -> bytearray:
     return data
 
 
+def _is_long(request: Message, data: bytes) -> bool:
+    # A request that does not foresee its long reply is told "too long", and comes again.
+    longest: int = max(len(data), request.fields.get("reply_bytes", 0))
+    return longest > wire.MESSAGE_BYTES_MAX
+
+
 class GrpcLink(Link):
     """Connects at its first call, and again whenever the connection breaks."""
 
@@ -72,13 +78,13 @@ class GrpcLink(Link):
 
     def call(self, request: Message, seconds: float) -> Message:
         data = wire.encode(request)
-        if len(data) > wire.MESSAGE_BYTES_MAX:
+        if _is_long(request, data):
             return self._start_stream(data, seconds)()
         return self._reply(partial(self._unary, data, seconds, self._metadata), data, seconds)
 
     def start(self, request: Message, seconds: float) -> Callable[[], Message]:
         data = wire.encode(request)
-        if len(data) > wire.MESSAGE_BYTES_MAX:
+        if _is_long(request, data):
             return self._start_stream(data, seconds)
         future = self._unary.future(data, seconds, self._metadata)
         return partial(self._reply, future.result, data, seconds)

@@ -1,14 +1,19 @@
 """The abstract shard, and calls to many at once."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from embervault.ps.errors import ClusterError, UnreachableError
+from embervault.ps.errors import ClusterError, RolledBackError, UnreachableError
 from embervault.ps.wire import Message, checked
 from embervault.storage._settings import check_integer, check_number
+
+TIMEOUT_SECONDS = 120.0
+_QUIET_SECONDS = 5.0
+_log = logging.getLogger("embervault.ps")
 
 Handler = Callable[[Message], Message]
 """The far end of a link. What it raises reaches the caller."""
@@ -34,7 +39,7 @@ class Link(Protocol):
 class Patience:
     """How long to wait for a silent server or worker, and how often to send a request again."""
 
-    timeout: float = 300.0
+    timeout: float = TIMEOUT_SECONDS
     retries: int | None = None
 
     def __post_init__(self) -> None:
@@ -54,35 +59,31 @@ class Shards:
         """Send to the shards at once, and return their replies or raise the first error."""
         return {position: checked(reply) for position, reply in self.exchange(requests).items()}
 
-    def ask_all(self, request: Message) -> list[Message]:
-        """Send one request to every shard."""
-        return list(self.ask(dict.fromkeys(range(len(self.links)), request)).values())
-
-    def exchange(self, requests: Mapping[int, Message]) -> dict[int, Message]:
+    def exchange(
+        self, requests: Mapping[int, Message], patience: Patience | None = None
+    ) -> dict[int, Message]:
         """Like `ask`, but returns error replies too, except that of a rollback."""
-        waiting, replies, failures = dict(requests), {}, 0
-        deadline = time.monotonic() + self.patience.timeout
+        waiting, replies, wait = dict(requests), {}, _Wait(patience or self.patience)
         while waiting:
             lost = None
-            for position, wait in self._send(waiting, deadline - time.monotonic()):
+            for position, receive in self._send(waiting, wait.deadline - time.monotonic()):
                 try:
-                    reply = wait()
+                    reply = receive()
                 except UnreachableError as error:
                     lost = error
                     continue
                 if reply.op == "pending":
-                    self._check_silence(reply)
+                    wait.for_workers(reply.fields["missing"], reply.fields["silence"])
                     waiting[position] = Message("poll", reply.fields["ticket"])
                     continue
-                if reply.op == "error" and reply.fields["kind"] == "RolledBackError":
+                if reply.op == "error" and reply.fields["kind"] == RolledBackError.__name__:
                     checked(reply)
                 replies[position] = reply
                 del waiting[position]
             if lost is not None:
-                self._pause(lost, failures, deadline)
-                failures += 1
+                wait.for_server(lost)
             elif waiting:
-                deadline, failures = time.monotonic() + self.patience.timeout, 0
+                wait.start_over()
         return {position: replies[position] for position in requests}
 
     def close(self) -> None:
@@ -98,15 +99,34 @@ class Shards:
         started = [(i, self.links[i].start(other, seconds)) for i, other in others]
         return [(first, partial(self.links[first].call, request, seconds)), *started]
 
-    def _check_silence(self, reply: Message) -> None:
-        if reply.fields["silence"] > self.patience.timeout:
-            ranks = ", ".join(map(str, reply.fields["missing"]))
-            raise ClusterError(
-                f"no word from the workers of rank {ranks} for {self.patience.timeout:g} s"
-            )
 
-    def _pause(self, error: UnreachableError, failures: int, deadline: float) -> None:
-        pause = min(0.01 * 2 ** min(failures, 10), 0.2)
-        if failures == self.patience.retries or time.monotonic() + pause >= deadline:
-            raise UnreachableError(f"{error} (attempts: {failures + 1})") from None
+class _Wait:
+    """Decides when one exchange gives up, and says once what holds it up."""
+
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
+        self._told = False
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.deadline = time.monotonic() + self._patience.timeout
+        self._failures = 0
+
+    def for_workers(self, ranks: Sequence[int], silence: float) -> None:
+        why = f"no word from the workers of rank {', '.join(map(str, ranks))}"
+        if ranks and silence > self._patience.timeout:
+            raise ClusterError(f"{why} for {self._patience.timeout:g} s")
+        self._tell(why, silence)
+
+    def for_server(self, error: UnreachableError) -> None:
+        pause, left = min(0.01 * (self._failures + 1), 0.2), self.deadline - time.monotonic()
+        if self._failures == self._patience.retries or pause >= left:
+            raise UnreachableError(f"{error} (attempts: {self._failures + 1})") from None
+        self._tell(str(error), self._patience.timeout - left)
+        self._failures += 1
         time.sleep(pause)
+
+    def _tell(self, why: str, waited: float) -> None:
+        if waited > _QUIET_SECONDS and not self._told:
+            _log.warning("%s; waiting up to %g s", why, self._patience.timeout)
+            self._told = True

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from embervault.ps.errors import ClusterError, RolledBackError, UnreachableError
 from embervault.storage.errors import CorruptionError, StorageError
+from embervault.storage.protocol import Records
 
 SERVICE = "embervault.Shard"
 MESSAGE_BYTES_MAX = 64 * 2**20
@@ -92,6 +93,32 @@ def decode(data: bytes | bytearray) -> Message:
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError, struct.error) as error:
         raise ValueError(f"malformed message: {str(error)[:200]}") from None
     return Message(op, fields, arrays)
+
+
+def pack_attachments(
+    attachments: Mapping[str, bytes | None],
+) -> tuple[dict[str, bool], list[NDArray[np.uint8]]]:
+    """A field that says which names have bytes, and those bytes as arrays."""
+    arrays = [np.frombuffer(data, np.uint8) for data in attachments.values() if data is not None]
+    return {name: data is not None for name, data in attachments.items()}, arrays
+
+
+def unpack_attachments(message: Message) -> dict[str, bytes | None]:
+    """The inverse of `pack_attachments`, with the field under `attachments`."""
+    arrays = iter(message.arrays)
+    names = message.fields["attachments"]
+    return {name: next(arrays).tobytes() if held else None for name, held in names.items()}
+
+
+def pack_records(records: NDArray[np.void]) -> NDArray[np.uint8]:
+    """Whole records as an array that can travel."""
+    return np.ascontiguousarray(records).view(np.uint8)
+
+
+def unpack_records(reply: Message, dtype: np.dtype[np.void]) -> Records:
+    """The caller's own copy of a reply's ids and records."""
+    ids, data = reply.arrays
+    return Records(ids.copy(), data.copy().view(dtype))
 
 
 def check_call_size(size: int) -> None:

@@ -1,0 +1,123 @@
+"""A shard's store, with the stamps of its versions and its open atomic blocks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from embervault.ps.cuts import Holding, Stamp
+from embervault.ps.folders import holding_of
+from embervault.ps.security import FilePath
+from embervault.ps.wire import Message, ok, unpack_attachments
+from embervault.storage import Store
+from embervault.storage._settings import check_integer
+from embervault.storage.protocol import CheckpointLike
+
+
+class History:
+    """Commits only what a client stamps. One thread makes every call but `close`."""
+
+    def __init__(self, folder: FilePath, *, keep: int = 3, **options: Any) -> None:
+        # With one version, a cut that only some shards finish would replace the one that counts.
+        check_integer("keep", keep, 2)
+        self._options = {"keep": keep, "autocommit": False, **options}
+        self._open(folder)
+
+    def _open(self, folder: FilePath) -> None:
+        self.store = Store(folder, **self._options)
+        self.changed = False  # since the newest version
+        self.stamps = {kept.version: stamp for kept, stamp in holding_of(folder).versions}
+        self._checkpoint: CheckpointLike | None = None
+        self._blocks: list[AbstractContextManager[None]] = []
+
+    def reopen(self) -> None:
+        """Make a store whose device failed take writes again."""
+        self.close()
+        self._open(self.store.path)
+
+    def close(self) -> None:
+        """Close the store, at its newest version."""
+        self.store.close()
+
+    def holding(self) -> Holding:
+        """The durable versions."""
+        versions = [(kept, self.stamps.get(kept.version)) for kept in self.store.versions()]
+        oldest_unnamed = next((kept.version for kept, _ in versions if not kept.name), 0)
+        kept_numbers = {kept.version for kept, _ in versions}
+        self.stamps = {
+            n: stamp for n, stamp in self.stamps.items() if n >= oldest_unnamed or n in kept_numbers
+        }
+        return Holding(str(self.store.path), self.store.id, versions)
+
+    def done(self) -> bool:
+        """Whether the last checkpoint is durable."""
+        return self._checkpoint is None or self._checkpoint.done()
+
+    def wait(self, _: Sequence[Message] = ()) -> None:
+        """Block until the last checkpoint is durable."""
+        if self._checkpoint is not None:
+            self._checkpoint.wait()
+
+    def checkpoint(self, requests: Sequence[Message]) -> Message:
+        """Start this shard's part of a cut. Of two workers' attachments, the lower rank's stays."""
+        args = requests[0].fields["args"]
+        attachments: dict[str, bytes | None] = {}
+        for request in reversed(requests):
+            attachments |= unpack_attachments(request)
+        stamp = Stamp(**args["stamp"])
+        self._checkpoint = self.store.checkpoint(args["name"], attachments | stamp.attachment())
+        self._stamped(stamp)
+        return ok(step=self.store.step)
+
+    def revert(self, requests: Sequence[Message]) -> None:
+        """Copy a version as this shard's part of a new cut."""
+        args = requests[0].fields["args"]
+        self._revert(args["version"], Stamp(**args["stamp"]))
+
+    def restore(self, args: Mapping[str, Any]) -> None:
+        """Return to the cut that counts, and undo changes of names that only some shards made."""
+        stamp = Stamp(**args["stamp"])
+        if self.changed or args["version"] != self.store.version or not self.store.version:
+            self._revert(args["version"], stamp)
+        kept = {version.version for version in self.store.versions()}
+        for version, name in args["names"]:
+            if version in kept:
+                self.store.release(version)
+                if name is not None:
+                    self.store.name_version(version, name)
+
+    def name(self, requests: Sequence[Message]) -> None:
+        """Name a version, or release it."""
+        args = requests[0].fields["args"]
+        if args["name"] is None:
+            self.store.release(args["version"])
+        else:
+            self.store.name_version(args["version"], args["name"])
+
+    def begin(self, _: Sequence[Message]) -> None:
+        """Enter an atomic block."""
+        block = self.store.atomic()
+        block.__enter__()
+        self._blocks.append(block)
+
+    def end(self, requests: Sequence[Message]) -> Message:
+        """Leave the innermost block, undoing it unless every worker wants it kept."""
+        keep = all(request.fields["keep"] for request in requests)
+        self._leave_block(keep)
+        return ok(kept=keep)
+
+    def abandon_blocks(self) -> None:
+        """Undo every open block."""
+        while self._blocks:
+            self._leave_block(keep=False)
+
+    def _leave_block(self, keep: bool) -> None:
+        error = None if keep else InterruptedError("the client's block failed")
+        self._blocks.pop().__exit__(error and type(error), error, None)
+
+    def _revert(self, version: int, stamp: Stamp) -> None:
+        self.store.revert(version, attachments=stamp.attachment())
+        self._stamped(stamp)
+
+    def _stamped(self, stamp: Stamp) -> None:
+        self.stamps[self.store.version] = stamp
+        self.changed = False

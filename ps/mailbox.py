@@ -1,0 +1,87 @@
+"""Runs each request once, on one thread, however often it is sent."""
+
+import queue
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from embervault.ps.errors import RolledBackError
+from embervault.ps.wire import Message, error_reply
+
+CALLERS_MAX = 16384
+POLL_SECONDS = 1.0
+
+
+class Call:
+    """A request and, in time, its reply. `missing` says which workers it waits for."""
+
+    def __init__(self, request: Message) -> None:
+        self.request = request
+        self.sequence: int = request.fields["sequence"]
+        self.started = time.monotonic()
+        self.missing: Callable[[], dict[int, float]] = dict  # rank -> when it was last heard
+        self.reply: Message | None = None
+        self.answered = threading.Event()
+
+    def answer(self, reply: Message | Exception) -> None:
+        """Give the reply, and let go of the request's rows."""
+        self.reply = error_reply(reply) if isinstance(reply, Exception) else reply
+        self.request = self.request._replace(arrays=())
+        self.answered.set()
+
+
+class Mailbox:
+    """Each caller numbers its requests, and has one in flight at most.
+
+    `serve` may answer a call at once, or keep it and answer while it serves a later one.
+    """
+
+    def __init__(self, serve: Callable[[Call], None], finish: Callable[[], None]) -> None:
+        self._serve, self._finish = serve, finish
+        self._latest: OrderedDict[str, Call] = OrderedDict()
+        self._lock = threading.Lock()
+        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="embervault-shard", daemon=True)
+        self._thread.start()
+
+    def deliver(self, request: Message) -> Message:
+        """The reply if it comes soon, or else a "pending" one with a ticket to `poll` with."""
+        ticket = {name: request.fields[name] for name in ("caller", "sequence", "patience")}
+        call = self._find(request, ticket["caller"], ticket["sequence"])
+        if call.answered.wait(min(ticket["patience"], POLL_SECONDS)) and call.reply:
+            return call.reply
+        missing = call.missing()
+        heard = max(min(missing.values(), default=time.monotonic()), call.started)
+        fields = {"ticket": ticket, "missing": sorted(missing), "silence": time.monotonic() - heard}
+        return Message("pending", fields)
+
+    def close(self) -> None:
+        """Serve what is queued, run `finish`, and end the thread."""
+        self._queue.put(None)
+        self._thread.join()
+
+    def _find(self, request: Message, caller: str, sequence: int) -> Call:
+        if not (isinstance(caller, str) and len(caller) <= 64 and isinstance(sequence, int)):
+            raise ValueError("malformed message: it needs a caller and a sequence number")
+        with self._lock:
+            call = self._latest.get(caller)
+            if call is not None and sequence < call.sequence:
+                raise ValueError("the request is a late copy of one that was answered")
+            if call is None or sequence > call.sequence:
+                if request.op == "poll":
+                    raise RolledBackError("a server was restarted")
+                call = self._latest[caller] = Call(request)
+                self._queue.put(call)
+            self._latest.move_to_end(caller)
+            if len(self._latest) > CALLERS_MAX:
+                self._latest.popitem(last=False)
+        return call
+
+    def _run(self) -> None:
+        while call := self._queue.get():
+            try:
+                self._serve(call)
+            except Exception as error:
+                call.answer(error)
+        self._finish()

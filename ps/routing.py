@@ -1,0 +1,69 @@
+"""Rows to and from the shards that own them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embervault.ps.partition import Partition
+from embervault.ps.wire import Message
+from embervault.storage import TableSpec, batches
+from embervault.storage.protocol import Ids, Rows
+
+Ask = Callable[[Mapping[int, Message]], Mapping[int, Message]]
+"""Sends requests to the shards at these positions, and returns their replies."""
+
+
+class Route:
+    """Where each of a table's flat `ids` belongs."""
+
+    def __init__(self, partition: Partition, spec: TableSpec, ids: Ids) -> None:
+        whole = partition.shards == 1
+        self._places = None if whole else partition.split(ids, spec.vocabulary_size)
+        self.ids = self.scatter(ids)
+
+    def scatter(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """Each shard's share of `values`, which has one entry an id."""
+        if self._places is None:
+            return [values]
+        return [values.take(places, axis=0) for places in self._places]
+
+    def join(self, shares: Sequence[NDArray[Any]], index: NDArray[Any]) -> tuple[Any, Any]:
+        """The shards' answers end to end, and where in them the ids at `index` are."""
+        if self._places is None:
+            return shares[0], index
+        order = np.concatenate(self._places)
+        moved = np.empty(len(order), index.dtype)
+        moved[order] = np.arange(len(order))
+        return np.concatenate(shares), moved.take(index)
+
+
+def pull_many(
+    ask: Ask, partition: Partition, wanted: Mapping[str, tuple[TableSpec, batches.Batch]]
+) -> dict[str, Rows]:
+    """The rows, or pooled bags, of several tables. Each id travels once, in one message a shard."""
+    routes, inverses = {}, {}
+    for name, (spec, batch) in wanted.items():
+        ids, inverses[name] = batches.unique(batch.ids)
+        routes[name] = Route(partition, spec, ids)
+    requests = {}
+    for shard in range(partition.shards):
+        asked = {name: route.ids[shard] for name, route in routes.items() if route.ids[shard].size}
+        if asked:
+            size = sum(len(ids) * _row_bytes(wanted[name][0]) for name, ids in asked.items())
+            fields = {"tables": list(asked), "reply_bytes": size}
+            requests[shard] = Message("pull", fields, list(asked.values()))
+    shares: dict[str, list[Rows]] = {name: [] for name in wanted}
+    for shard, reply in sorted(ask(requests).items()):
+        for name, rows in zip(requests[shard].fields["tables"], reply.arrays, strict=True):
+            shares[name].append(rows)
+    pulled = {}
+    for name, (spec, batch) in wanted.items():
+        found = shares.pop(name) or [np.empty((0, spec.dim), spec.compute_dtype)]
+        pulled[name] = batches.pool(spec, batch, *routes[name].join(found, inverses[name]))
+    return pulled
+
+
+def _row_bytes(spec: TableSpec) -> int:
+    return spec.dim * spec.compute_dtype.itemsize
