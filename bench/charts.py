@@ -21,6 +21,7 @@ def _axes(rows: int) -> tuple[Figure, Axes]:
 
 
 def _save(figure: Figure, path: Path, description: str) -> str:
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     # The same results give the same bytes.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "embervault"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
@@ -39,8 +40,8 @@ def draw_headline(cells: list[Cell], docs: Path) -> str:
     axes.set_yticks(places, [cell.name for cell in cells])
     axes.set_xlabel("milliseconds for a pull and a push of 106,496 ids, 4M rows (less is better)")
     axes.margins(x=0.08)
-    labels = "EmberVault", "TensorFlow hash table and variable (tf-index)"
-    figure.legend([ours, theirs], labels, loc="outside upper center", ncols=2, frameon=False)
+    ours.set_label("EmberVault")
+    theirs.set_label("TensorFlow hash table and variable (tf-index)")
     return _save(figure, docs / "headline.svg", "A training step in EmberVault and in tf-index")
 
 
@@ -60,5 +61,4 @@ def draw_ratios(races: list[tuple[str, Cell]], docs: Path) -> str:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(suites)), suites)
     axes.set_xlabel("times as fast as the peer")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return _save(figure, docs / "ratios.svg", "The ratio to the peer in every race")

@@ -20,9 +20,9 @@ def _bytes(path: str, name: str) -> int:
     return int((_field(path, name) or "0").removesuffix("kB")) * 1024
 
 
-def memory(kind: str = "RssAnon") -> int:
-    """Bytes that this process holds: `RssAnon`, `VmRSS` (mapped files too) or its peak, `VmHWM`."""
-    return _bytes("/proc/self/status", kind)
+def memory(kind: str = "RssAnon", process: int | str = "self") -> int:
+    """Bytes that a process holds: `RssAnon`, `VmRSS` (mapped files too) or its peak, `VmHWM`."""
+    return _bytes(f"/proc/{process}/status", kind)
 
 
 def bytes_read() -> int:
