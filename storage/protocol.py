@@ -4,7 +4,7 @@ Layers above use only this. Members that are not abstract are written once, here
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
@@ -13,15 +13,18 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from embervault.storage.dense import DenseTable, open_dense
 from embervault.storage.initializers import Initializer
 from embervault.storage.lifecycle import Lifecycle
+from embervault.storage.opening import open_or_create
 from embervault.storage.optimizers import Optimizer
 from embervault.storage.spec import TableSpec
 
 Ids = NDArray[np.int64]
 Rows = NDArray[np.floating[Any]]
 Combiner = Literal["sum", "mean", "sqrtn"]
-AttachmentProvider = Callable[[], Mapping[str, bytes]]
+AttachmentProvider = Callable[[], Mapping[str, bytes | None] | None]
+"""Gives the attachments of a commit, or `None` if their state is in the middle of a step."""
 
 
 class Records(NamedTuple):
@@ -233,6 +236,11 @@ class StoreLike(Protocol):
 
     @property
     @abstractmethod
+    def id(self) -> str:
+        """Tells this store, and its copies, from every other."""
+
+    @property
+    @abstractmethod
     def step(self) -> int:
         """Calls of `end_step()` so far. It is checkpointed."""
 
@@ -330,8 +338,6 @@ class StoreLike(Protocol):
         An argument that disagrees with an existing table is an error, except `optimizer`, which
         is set. An array gives rows 0 to `len(array) - 1` of a new table, and its vocabulary size.
         """
-        from embervault.storage.opening import open_or_create
-
         return open_or_create(
             self,
             name,
@@ -343,6 +349,18 @@ class StoreLike(Protocol):
             average_duplicates=average_duplicates,
             lifecycle=lifecycle,
         )
+
+    def dense(
+        self,
+        name: str,
+        shape: Sequence[int] | None = None,
+        *,
+        optimizer: Optimizer | None = None,
+        initializer: Initializer | NDArray[Any] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> DenseTable:
+        """Open or create one array of a fixed shape, which starts as zeros by default."""
+        return open_dense(self, name, shape, initializer, optimizer=optimizer, dtype=dtype)
 
     def pull_many(self, ids: Mapping[str, ArrayLike]) -> dict[str, Rows]:
         """Pull from several tables; a cluster sends one message to each shard."""

@@ -1,5 +1,6 @@
 """What defines a table, and the layout of its records."""
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from embervault.ffi.tables import DIM_MAX
 from embervault.storage._settings import check_integer, json_fields, settings_fields
 from embervault.storage.hashing import hash_text
 from embervault.storage.initializers import Initializer, Knots, RandomUniform
 from embervault.storage.lifecycle import COUNTERS, Lifecycle, Score
 from embervault.storage.optimizers import Optimizer, Slot
 
-DIM_MAX = 4096
+__all__ = ["DIM_MAX", "TableSpec", "dtype_name"]
 
 # For each row type: how NumPy holds it (bfloat16 as its bits), and its largest value.
 _ROW_TYPES = {
@@ -87,6 +89,25 @@ class TableSpec:
         seed: int | None = getattr(self.initializer, "seed", None)
         return (int(hash_text([table_name])[0]) if seed is None else seed) % 2**64
 
+    def with_seed(self, seed: int) -> Self:
+        """The same spec with an explicit seed, if its initializer takes one."""
+        initializer: Any = self.initializer
+        if not hasattr(initializer, "seed"):
+            return self
+        return dataclasses.replace(self, initializer=dataclasses.replace(initializer, seed=seed))
+
+    def require_same(self, wanted: Self, table_name: str) -> None:
+        """Refuse `wanted` if it differs in anything but the optimizer."""
+        for name in (field.name for field in dataclasses.fields(self)):
+            stored, given = getattr(self, name), getattr(wanted, name)
+            if stored != given and name != "optimizer":
+                raise ValueError(f"table {table_name!r} has {name}={stored!r}, not {given!r}")
+
+    @property
+    def has_admission(self) -> bool:
+        """Whether ids are candidates before they get a row."""
+        return self.lifecycle is not None and self.lifecycle.min_count > 1
+
     @property
     def slots(self) -> tuple[Slot, ...]:
         """The optimizer's state in each record."""
@@ -101,7 +122,9 @@ class TableSpec:
     def record_dtype(self) -> np.dtype[np.void]:
         """A stored record: `weights`, each slot by its name, then the fields of `COUNTERS`."""
         fields: list[tuple[Any, ...]] = [("weights", _ROW_TYPES[self.dtype][0], (self.dim,))]
-        fields += [(s.name, self.compute_dtype, (1 if s.per_row else self.dim,)) for s in self.slots]
+        fields += [
+            (s.name, self.compute_dtype, (1 if s.per_row else self.dim,)) for s in self.slots
+        ]
         packed = np.dtype(fields + (COUNTERS.descr if self.lifecycle else []))
         names = packed.names or ()
         # Two-byte weights of odd width are padded, so that what follows is aligned.

@@ -1,0 +1,1 @@
+"""The C engine and its binding. No code outside this package sees a pointer."""
