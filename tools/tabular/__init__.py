@@ -4,8 +4,8 @@ from embervault.storage.extras import require
 
 require("pyarrow", "files")
 
-from embervault.tools.tabular.chunk import Chunk  # noqa: E402
+from embervault.tools.tabular.chunk import MISSING, Chunk  # noqa: E402
 from embervault.tools.tabular.layout import column_key  # noqa: E402
 from embervault.tools.tabular.sheet import Sheet, open_sheet  # noqa: E402
 
-__all__ = ["Chunk", "Sheet", "column_key", "open_sheet"]
+__all__ = ["MISSING", "Chunk", "Sheet", "column_key", "open_sheet"]

@@ -1,0 +1,1 @@
+"""What `embervault train` does around the model: data, scores, resuming, and local clusters."""
