@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from bench import records, suites
+from bench.cell import Cell
 from bench.environments import ROOT
 from bench.worker import Worker, WorkerError
 
@@ -25,12 +26,15 @@ def _choose(names: list[str], only: list[str]) -> list[tuple[str, str]]:
 
 def _run(suite: str, part: str, data: Path, quick: bool) -> bool:
     print(f"{suite} {part}", flush=True)
-    started = time.monotonic()
+    started, cells = time.monotonic(), []
     try:
         with tempfile.TemporaryDirectory(dir=data) as folder, Worker() as worker:
-            cells = worker.call(
-                "bench.run:run_part", suite=suite, part=part, folder=folder, quick=quick
+            coming = worker.create(
+                "bench.run:cells_of", suite=suite, part=part, folder=folder, quick=quick
             )
+            while cell := coming.call("__next__"):
+                print("  " + " | ".join(filter(None, Cell(**cell).columns())), flush=True)
+                cells.append(cell)
     except WorkerError as error:
         typer.echo(f"{suite} {part} failed: {error}", err=True)
         return False

@@ -1,7 +1,7 @@
 """What the runner hands to a part of a suite."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,10 +40,7 @@ class Run:
 Part = Callable[[Run], Iterable[Cell]]
 
 
-def run_part(suite: str, part: str, folder: str, quick: bool) -> list[dict[str, Any]]:
-    """Run one part, printing each cell as it comes."""
-    cells = []
-    for cell in suites.load(suite).PARTS[part](Run(Path(folder), quick)):
-        print("  " + " | ".join(filter(None, cell.columns())), flush=True)
-        cells.append(asdict(cell))
-    return cells
+def cells_of(suite: str, part: str, folder: str, quick: bool) -> Iterator[dict[str, Any] | None]:
+    """Run one part, for a caller in another process: each cell's fields, and then None."""
+    yield from map(asdict, suites.load(suite).PARTS[part](Run(Path(folder), quick)))
+    yield None
