@@ -58,7 +58,7 @@ def _merged_pushes(store: Store, requests: Sequence[Message]) -> list[_Push]:
             sums, rates = zip(*filter(None, together), strict=True)
             if len(set(rates)) > 1:
                 raise ValueError(f"the workers push to {name!r} at different rates: {rates}")
-            summed = sums[0] if len(sums) == 1 else batches.merge_sums(table.spec, list(sums))
+            summed = batches.merge_sums(table.spec, sums)
             merged.append(_Push(table, summed, rates[0]))
     return merged
 
@@ -89,17 +89,16 @@ def _joined(requests: Sequence[Message]) -> list[Any]:
 
 def _assign(table: Table, requests: Sequence[Message]) -> Change:
     ids, rows = _joined(requests)
-    return Change(partial(table.assign, ids, rows), partial(table.check_assign, ids, rows))
+    assign = partial(table.assign, ids, rows)
+    return Change(assign, partial(assign, check_only=True))
 
 
 def _assign_records(table: Table, requests: Sequence[Message]) -> Change:
     ids, data = _joined(requests)
     candidates = requests[0].fields["args"]["candidates"]
     records = data.view(COUNTERS if candidates else table.spec.record_dtype)
-    return Change(
-        partial(table.assign_records, ids, records),
-        partial(table.check_assign_records, ids, records),
-    )
+    assign = partial(table.assign_records, ids, records)
+    return Change(assign, partial(assign, check_only=True))
 
 
 def _shrink(table: Table, args: Mapping[str, Any]) -> Message:

@@ -1,12 +1,11 @@
 """Cluster checkpoints, as a worker starts them and waits for them."""
 
 import dataclasses
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from embervault.ps.cuts import STAMP, Cut, common_cuts, find_cut
+from embervault.ps.cuts import Cut, common_cuts, find_cut
 from embervault.ps.errors import RolledBackError
 from embervault.ps.session import Session
 from embervault.ps.wire import Message, pack_attachments
@@ -57,13 +56,14 @@ class Cuts:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.refresh()
+        self.finished = False
 
     def refresh(self) -> None:
         """Learn where the cluster stands."""
-        cuts = common_cuts(self._session.holdings(settled=not self._session.role.readonly))
+        role = self._session.role
+        cuts = common_cuts(self._session.holdings(settled=not role.readonly))
+        cuts = [cut for cut in cuts if role.version in (None, cut.version)]
         self.version, self.step = (cuts[-1].version, cuts[-1].step) if cuts else (0, 0)
-        self.started = time.monotonic()
         self.latest = ClusterCheckpoint(self._session, self.version, durable=True)
 
     def kept(self) -> list[Cut]:
@@ -78,31 +78,34 @@ class Cuts:
         self, name: str | None, attachments: Mapping[str, bytes | None], *, optional: bool = False
     ) -> ClusterCheckpoint:
         """Start a cut. An `optional` one is skipped if another worker has called something else."""
-        if STAMP in attachments:
-            raise ValueError(f"the attachment name {STAMP!r} is reserved")
         self.wait()
-        requests = []
-        for position, stamp in enumerate(self._next_stamps()):
-            names, arrays = pack_attachments({} if position else attachments)
-            fields = {"args": {"name": name, "stamp": stamp}, "attachments": names}
-            requests.append(Message("checkpoint", fields | {"optional": optional}, arrays))
-        reply = self._session.write(requests)[0]
+        if name is not None:
+            _check_name_is_free(self.kept(), name)
+        stamps = self._next_stamps()
+        fields = [{"args": {"name": name, "stamp": s}, "optional": optional} for s in stamps]
+        reply = self._session.write(_carrying("checkpoint", fields, attachments))[0]
         if not reply.fields.get("skipped"):
             self.version += 1
-            self.step, self.started = reply.fields["step"], time.monotonic()
+            self.step = reply.fields["step"]
             self.latest = ClusterCheckpoint(self._session, self.version)
         return self.latest
 
     def finish(self, attachments: Mapping[str, bytes | None]) -> None:
-        """Make the last cut. If it counts, no worker is left waiting for one that has gone."""
-        last = ClusterCheckpoint(self._session, self.version + 1)
+        """Wait until all workers have come here, and make a last cut if anything has changed."""
+        session = self._session
+        # Cuts that the others make meanwhile take this worker's attachments from the request.
+        requests = _carrying("leave", [{}] * len(session.stamps), attachments)
+        changed = session.write(requests)[0].fields["changed"]
+        self.refresh()
+        last = ClusterCheckpoint(session, self.version + 1)
         try:
-            self.start(None, attachments)
+            if changed:
+                self.start(None, attachments).wait()
         except RolledBackError:
+            # If the cut counts, other workers may have seen that, and gone for good.
             if not last.survived():
                 raise
-        else:
-            self.wait()
+        self.finished = True
 
     def revert(self, version: int | str) -> None:
         """Make a new cut that equals an old one. Version 0 is the empty cluster."""
@@ -111,12 +114,15 @@ class Cuts:
         local = (0,) * len(stamps) if version == 0 else find_cut(self.kept(), version).local
         args = [{"version": v, "stamp": stamp} for v, stamp in zip(local, stamps, strict=True)]
         self._session.write([Message("revert", {"args": each}) for each in args])
-        self.refresh()
 
     def name(self, version: int | str, name: str | None) -> None:
         """Name a cut, or with None release it."""
+        self._session.check_writable()
         self.wait()
-        local = find_cut(self.kept(), version).local
+        cuts = self.kept()
+        cut = find_cut(cuts, version)
+        _check_name_is_free([other for other in cuts if other != cut], name)
+        local = cut.local
         self._session.write(
             [Message("name", {"args": {"version": v, "name": name}}) for v in local]
         )
@@ -124,3 +130,22 @@ class Cuts:
     def _next_stamps(self) -> list[dict[str, Any]]:
         number, epoch = self.version + 1, self._session.epoch
         return [vars(dataclasses.replace(s, cut=number, epoch=epoch)) for s in self._session.stamps]
+
+
+def _carrying(
+    op: str, fields: Sequence[Mapping[str, Any]], attachments: Mapping[str, bytes | None]
+) -> list[Message]:
+    """A request for each shard, of which the first has the attachments."""
+    names, arrays = pack_attachments(attachments)
+    first, *others = fields
+    return [
+        Message(op, {**first, "attachments": names}, arrays),
+        *(Message(op, other) for other in others),
+    ]
+
+
+def _check_name_is_free(cuts: Sequence[Cut], name: str | None) -> None:
+    # A shard would refuse it too, but by a number of its own.
+    for cut in cuts:
+        if name is not None and cut.name == name:
+            raise ValueError(f"version {cut.version} is named {name!r}: release it first")

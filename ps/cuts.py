@@ -91,7 +91,8 @@ class Cut(Version):
 def new_stamps(store_ids: Sequence[str], kind: PartitionKind, cut: int = 0) -> list[Stamp]:
     """Stamps that make a new cluster of the stores with these ids, in this order."""
     partition = Partition(kind, len(store_ids))
-    cluster = hashlib.sha256(" ".join(store_ids).encode()).hexdigest()[:32]
+    digest = hashlib.sha256(" ".join(store_ids).encode()).hexdigest()[:32]
+    cluster = digest if len(store_ids) > 1 else store_ids[0]
     return [Stamp(cluster, i, partition.shards, kind, cut) for i in range(partition.shards)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from embervault.ps.errors import ClusterError, RolledBackError
 from embervault.ps.mailbox import Call
-from embervault.ps.wire import ok
+from embervault.ps.wire import Message, ok
 from embervault.storage._settings import check_integer
 
 WORKERS_MAX = 1024
@@ -48,6 +48,10 @@ class Epoch:
         for member in calls:
             del self._waiting[member.request.fields["rank"]]
         return calls
+
+    def waiting(self, op: str) -> list[Message]:
+        """The requests of this kind that wait for other workers."""
+        return [call.request for call in self._waiting.values() if call.request.op == op]
 
     def end(self, error: Exception) -> None:
         """Fail the calls that wait."""

@@ -1,6 +1,6 @@
 """A shard's store, with the stamps of its versions and its open atomic blocks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,14 @@ from embervault.ps.wire import Message, ok, unpack_attachments
 from embervault.storage import Store
 from embervault.storage._settings import check_integer
 from embervault.storage.protocol import CheckpointLike
+
+
+def _attachments_of(requests: Sequence[Message]) -> dict[str, bytes | None]:
+    """Of two workers' attachments of one name, the lower rank's stays."""
+    attachments: dict[str, bytes | None] = {}
+    for request in sorted(requests, key=lambda request: -request.fields["rank"]):
+        attachments |= unpack_attachments(request)
+    return attachments
 
 
 class History:
@@ -57,24 +65,28 @@ class History:
         if self._checkpoint is not None:
             self._checkpoint.wait()
 
-    def checkpoint(self, requests: Sequence[Message]) -> Message:
-        """Start this shard's part of a cut. Of two workers' attachments, the lower rank's stays."""
+    def checkpoint(self, requests: Sequence[Message], left: Sequence[Message]) -> Message:
+        """Start this shard's part of a cut, with the attachments of workers that `left` too."""
         args = requests[0].fields["args"]
-        attachments: dict[str, bytes | None] = {}
-        for request in reversed(requests):
-            attachments |= unpack_attachments(request)
         stamp = Stamp(**args["stamp"])
-        self._checkpoint = self.store.checkpoint(args["name"], attachments | stamp.attachment())
+        attachments = _attachments_of([*requests, *left]) | stamp.attachment()
+        self._checkpoint = self.store.checkpoint(args["name"], attachments)
         self._stamped(stamp)
         return ok(step=self.store.step)
+
+    def pending(self, requests: Sequence[Message]) -> Message:
+        """Say whether a cut with the attachments in `requests` would hold anything new."""
+        stored, wanted = self.store.attachments, _attachments_of(requests)
+        return ok(changed=self.changed or any(stored.get(k) != v for k, v in wanted.items()))
 
     def revert(self, requests: Sequence[Message]) -> None:
         """Copy a version as this shard's part of a new cut."""
         args = requests[0].fields["args"]
         self._revert(args["version"], Stamp(**args["stamp"]))
 
-    def restore(self, args: Mapping[str, Any]) -> None:
+    def restore(self, requests: Sequence[Message]) -> None:
         """Return to the cut that counts, and undo changes of names that only some shards made."""
+        args = requests[0].fields["args"]
         stamp = Stamp(**args["stamp"])
         if self.changed or args["version"] != self.store.version or not self.store.version:
             self._revert(args["version"], stamp)
@@ -99,11 +111,14 @@ class History:
         block.__enter__()
         self._blocks.append(block)
 
-    def end(self, requests: Sequence[Message]) -> Message:
-        """Leave the innermost block, undoing it unless every worker wants it kept."""
-        keep = all(request.fields["keep"] for request in requests)
-        self._leave_block(keep)
-        return ok(kept=keep)
+    def end(self, requests: Sequence[Message]) -> None:
+        """Leave the innermost block, and keep or undo it."""
+        self._leave_block(requests[0].fields["args"]["keep"])
+
+    @property
+    def in_block(self) -> bool:
+        """Whether an atomic block is open, whose thread then holds the store's lock."""
+        return bool(self._blocks)
 
     def abandon_blocks(self) -> None:
         """Undo every open block."""

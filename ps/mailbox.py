@@ -41,7 +41,9 @@ class Mailbox:
         self._serve, self._finish = serve, finish
         self._latest: OrderedDict[str, Call] = OrderedDict()
         self._lock = threading.Lock()
-        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Call, Callable[[Call], None]] | None] = (
+            queue.SimpleQueue()
+        )
         self._thread = threading.Thread(target=self._run, name="embervault-shard", daemon=True)
         self._thread.start()
 
@@ -55,6 +57,14 @@ class Mailbox:
         heard = max(min(missing.values(), default=time.monotonic()), call.started)
         fields = {"ticket": ticket, "missing": sorted(missing), "silence": time.monotonic() - heard}
         return Message("pending", fields)
+
+    def run(self, read: Callable[[], Message]) -> Message:
+        """Run on the mailbox's thread something that may safely run twice."""
+        call = Call(Message("read", {"sequence": 0}))
+        self._queue.put((call, lambda call: call.answer(read())))
+        call.answered.wait()
+        assert call.reply
+        return call.reply
 
     def close(self) -> None:
         """Serve what is queued, run `finish`, and end the thread."""
@@ -72,16 +82,17 @@ class Mailbox:
                 if request.op == "poll":
                     raise RolledBackError("a server was restarted")
                 call = self._latest[caller] = Call(request)
-                self._queue.put(call)
+                self._queue.put((call, self._serve))
             self._latest.move_to_end(caller)
             if len(self._latest) > CALLERS_MAX:
                 self._latest.popitem(last=False)
         return call
 
     def _run(self) -> None:
-        while call := self._queue.get():
+        while job := self._queue.get():
+            call, serve = job
             try:
-                self._serve(call)
+                serve(call)
             except Exception as error:
                 call.answer(error)
         self._finish()

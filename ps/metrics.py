@@ -4,7 +4,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from socketserver import ThreadingMixIn
+from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
@@ -54,7 +54,10 @@ class Metrics:
             respond("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
             return []
 
-        self._http = http = _HttpServer(host, port, security)
+        try:
+            self._http = http = _HttpServer(host, port, security)
+        except OSError as error:
+            raise OSError(f"cannot listen on {join_address(host, port)}: {error}") from None
         http.set_app(guarded)
         self.address = join_address(host, http.server_port)
         threading.Thread(target=http.serve_forever, args=(0.1,), daemon=True).start()
@@ -94,6 +97,12 @@ class _HttpServer(ThreadingMixIn, WSGIServer):
             context.load_cert_chain(security.cert, security.key)
             # The handshake runs on the request's thread, where a silent peer holds up nobody.
             self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+
+    def server_bind(self) -> None:
+        # The inherited one looks up the host's name, which can take seconds.
+        TCPServer.server_bind(self)
+        self.server_name, self.server_port = "", self.socket.getsockname()[1]
+        self.setup_environ()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A scrape that breaks off is the scraper's to report."""

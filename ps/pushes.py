@@ -21,6 +21,11 @@ class Pushes:
         self._hold = hold or self._together
         self.discard()
 
+    @property
+    def held(self) -> bool:
+        """Whether any push waits to be sent."""
+        return bool(self._headers)
+
     def discard(self) -> None:
         """Forget what is held."""
         self._headers: list[tuple[str, float | None, list[bool]]] = []
@@ -40,9 +45,14 @@ class Pushes:
 
     def before_read(self) -> None:
         """A worker reads its own pushes, except in a synchronous step, which has no order."""
-        if self._headers and not self._together:
+        if self._headers and self._hold and not self._together:
             with self._session.lock:
-                self.send("push")
+                self.send_held("push")
+
+    def send_held(self, call: str) -> None:
+        """Send what is held, if anything is."""
+        if self._headers:
+            self.send(call)
 
     def before_change(self, call: str) -> None:
         """Send what is held. In a synchronous step another worker may hold some, so all meet."""

@@ -14,6 +14,7 @@ from embervault.storage import Records, Store, Table
 
 SCANS_MAX = 4096
 SCAN_IDLE_SECONDS = 3600.0
+RESEND_SECONDS = 120.0  # how long a finished scan can still say that it has finished
 
 
 def table_of(store: Store, name: str) -> Table:
@@ -37,7 +38,8 @@ def _pull(store: Store, request: Message) -> Message:
 
 
 def _attachments(store: Store, _: Message) -> Message:
-    names, arrays = pack_attachments({k: v for k, v in store.attachments.items() if k != STAMP})
+    with store.locked():
+        names, arrays = pack_attachments({k: v for k, v in store.attachments.items() if k != STAMP})
     return ok(*arrays, attachments=names)
 
 
@@ -51,9 +53,9 @@ def _prefetch(table: Table, request: Message) -> Message:
     return ok()
 
 
-def _count_survivors(table: Table, request: Message) -> Message:
-    cutoff = request.fields["cutoff"]
-    return ok(count=table.count_survivors(cutoff and tuple(cutoff)))
+def _coldest(table: Table, request: Message) -> Message:
+    count, keys = table.coldest(request.fields["limit"])
+    return ok(keys, count=count)
 
 
 def _records_reply(batch: Records) -> Message:
@@ -64,7 +66,7 @@ def _on_table(read: Callable[[Table, Message], Message]) -> Callable[[Store, Mes
     return lambda store, request: read(table_of(store, request.fields["table"]), request)
 
 
-READS: dict[str, Callable[[Store, Message], Message]] = {
+_READS: dict[str, Callable[[Store, Message], Message]] = {
     "describe": _describe,
     "pull": _pull,
     "attachments": _attachments,
@@ -73,38 +75,33 @@ READS: dict[str, Callable[[Store, Message], Message]] = {
     "count": _on_table(lambda table, _: ok(count=len(table), pushes=table.pushes)),
     "contains": _on_table(lambda table, request: ok(table.contains(request.arrays[0]))),
     "count_above": _on_table(lambda table, r: ok(count=table.count_above(r.fields["score"]))),
-    "count_survivors": _on_table(_count_survivors),
+    "coldest": _on_table(_coldest),
     "pull_records": _on_table(_pull_records),
     "prefetch": _on_table(_prefetch),
 }
 
 
-def answer_read(store: Store, request: Message) -> Message:
-    """Answer any request in `READS`."""
-    if request.op not in READS:
-        raise ValueError(f"unknown request {request.op[:80]!r}")
-    return READS[request.op](store, request)
-
-
 @dataclass
 class _Scan:
     batches: Iterator[Records]
-    used: float
+    expires: float
     index: int = -1
     reply: Message | None = None  # kept, in case the client never got it
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
-class Scans:
-    """Scans in progress. One that is left idle is dropped, since it pins part of the log."""
+class Reader:
+    """Answers reads. It holds the scans in progress, each of which pins part of the log."""
 
-    OPS = ("scan", "scan_next")
+    OPS = frozenset(("scan", "scan_next", *_READS))
 
     def __init__(self) -> None:
         self._scans: dict[str, _Scan] = {}
 
     def answer(self, store: Store, request: Message) -> Message:
-        """Answer any request in `OPS`. The reply past the last batch has no arrays."""
+        """Answer any request in `OPS`. The reply past a scan's last batch has no arrays."""
+        if request.op in _READS:
+            return _READS[request.op](store, request)
         if request.op == "scan":
             table = table_of(store, request.fields["table"])
             found = table.scan_records(candidates=request.fields["candidates"])
@@ -116,16 +113,17 @@ class Scans:
             if scan.reply is None or scan.index < request.fields["index"]:
                 batch = next(scan.batches, None)
                 scan.reply = ok() if batch is None else _records_reply(batch)
-                scan.index, scan.used = scan.index + 1, time.monotonic()
+                scan.index += 1
+                scan.expires = time.monotonic() + (SCAN_IDLE_SECONDS if batch else RESEND_SECONDS)
             return scan.reply
 
-    def drop(self, ended: Sequence[str]) -> None:
+    def drop_scans(self, ended: Sequence[str]) -> None:
         """Drop the scans that a client has ended, and those that have been idle for too long."""
         for name, scan in list(self._scans.items()):
-            if name in ended or time.monotonic() - scan.used > SCAN_IDLE_SECONDS:
+            if name in ended or scan.expires < time.monotonic():
                 self._scans.pop(name, None)
 
-    def clear(self) -> None:
+    def clear_scans(self) -> None:
         """Drop every scan."""
         self._scans.clear()
 
@@ -133,5 +131,7 @@ class Scans:
         if len(self._scans) >= SCANS_MAX:
             raise ValueError(f"a server holds at most {SCANS_MAX} scans at a time")
         first = list(itertools.islice(batches, 1))  # fixes the moment that the scan shows
-        self._scans[name] = _Scan(itertools.chain(first, batches), time.monotonic())
+        self._scans[name] = _Scan(
+            itertools.chain(first, batches), time.monotonic() + SCAN_IDLE_SECONDS
+        )
         return ok()

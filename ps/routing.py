@@ -46,6 +46,8 @@ def pull_many(
     routes, inverses = {}, {}
     for name, (spec, batch) in wanted.items():
         ids, inverses[name] = batches.unique(batch.ids)
+        if batch.padding_id is not None:
+            ids[ids == batch.padding_id] = 0  # its row is never used, and may not exist
         routes[name] = Route(partition, spec, ids)
     requests = {}
     for shard in range(partition.shards):

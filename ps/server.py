@@ -55,9 +55,13 @@ class Server:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self.set_healthy(healthy)
         self.address = join_address(host, self._bind(join_address(host, port), security))
-        if metrics_port is not None:
-            self.metrics.listen(host, metrics_port, security)
         self._server.start()
+        try:
+            if metrics_port is not None:
+                self.metrics.listen(host, metrics_port, security)
+        except OSError:
+            self.stop(0)
+            raise
 
     def _bind(self, address: str, security: Security) -> int:
         try:

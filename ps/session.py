@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -32,6 +32,7 @@ class Role:
     partition: PartitionKind | None = None
     readonly: bool = False
     allow_older: bool = False
+    version: int | None = None  # what a reader of folders shows
 
     def __post_init__(self) -> None:
         world_size = check_integer("world_size", self.world_size, 1, WORKERS_MAX)
@@ -61,13 +62,14 @@ class Session:
         """Whether this is a copy in a child process."""
         return os.getpid() != self._process
 
-    def join(self) -> None:
-        """Wait for all workers, and put every shard at the newest cut."""
+    def join(self, then: Callable[[], None]) -> None:
+        """Wait for all workers, put every shard at the newest cut, and then call `then`."""
         deadline = time.monotonic() + self.shards.patience.timeout
         with self.lock:
             while True:
                 try:
-                    return self._join_once()
+                    self._join_once()
+                    return then()
                 except RolledBackError:
                     if time.monotonic() > deadline:
                         raise

@@ -15,7 +15,7 @@ from embervault.ps.epochs import Epoch, Rendezvous, lost
 from embervault.ps.errors import ClusterError
 from embervault.ps.history import History
 from embervault.ps.mailbox import Call, Mailbox
-from embervault.ps.reads import READS, Scans, answer_read
+from embervault.ps.reads import Reader
 from embervault.ps.security import FilePath
 from embervault.ps.wire import Message, ok
 from embervault.storage import StorageError
@@ -26,7 +26,7 @@ class Shard:
 
     def __init__(self, folder: FilePath, **options: Any) -> None:
         self._history = history = History(folder, **options)
-        self._scans = Scans()
+        self._reader = Reader()
         self._rendezvous = Rendezvous()
         self._epoch: Epoch | None = None
         self._why_ended = "a server was restarted"
@@ -34,11 +34,13 @@ class Shard:
         self._checked: dict[int | None, Change] = {}  # by rank, or under None for a whole round
         self._commit_reply = ok()
         self._rounds: dict[str, Callable[[Sequence[Message]], Message | None]] = {
-            "meet": lambda _: None,
-            "leave": lambda _: ok(changed=history.changed),
+            "meet": history.pending,
+            "leave": history.pending,
+            "done": lambda _: ok(done=history.done()),
+            "restore": history.restore,
+            "commit": self._commit,
             "wait": history.wait,
             "compact": lambda _: history.store.compact(),
-            "checkpoint": history.checkpoint,
             "revert": history.revert,
             "name": history.name,
             "begin": history.begin,
@@ -47,8 +49,10 @@ class Shard:
         self._mailbox = Mailbox(self._serve, lambda: self._end_epoch("a server was stopped"))
 
     def __call__(self, request: Message) -> Message:
-        self._scans.drop(request.fields.get("ended_scans", ()))
-        if request.op in READS or request.op in Scans.OPS:
+        self._reader.drop_scans(request.fields.get("ended_scans", ()))
+        if request.op in Reader.OPS:
+            if self._history.in_block:
+                return self._mailbox.run(lambda: self._read(request))
             return self._read(request)
         return self._mailbox.deliver(request)
 
@@ -78,12 +82,11 @@ class Shard:
         self.close()
 
     def _read(self, request: Message) -> Message:
-        answer = answer_read if request.op in READS else self._scans.answer
         if "epoch" not in request.fields:
-            return answer(self._history.store, request)
+            return self._reader.answer(self._history.store, request)
         self._current(request)
         try:
-            return answer(self._history.store, request)
+            return self._reader.answer(self._history.store, request)
         finally:
             self._current(request)  # a rollback may have run beside the read
 
@@ -124,7 +127,9 @@ class Shard:
         try:
             if not call.request.fields.get("alone"):
                 calls = epoch.gather(call)
-            reply = self._run([member.request for member in calls]) if calls else None
+            reply = self._run([member.request for member in calls], epoch) if calls else None
+            if reply and "due" in reply.fields and epoch.waiting("checkpoint"):
+                reply = ok(**{**reply.fields, "due": True})  # asynchronous workers follow the first
         except Exception as error:
             for member in calls:
                 member.answer(error)
@@ -136,16 +141,12 @@ class Shard:
             for member in calls:
                 member.answer(reply or ok())
 
-    def _run(self, requests: Sequence[Message]) -> Message | None:
+    def _run(self, requests: Sequence[Message], epoch: Epoch) -> Message | None:
         op, fields = requests[0].op, requests[0].fields
         if op in self._rounds:
             return self._rounds[op](requests)
-        if op == "done":
-            return ok(done=self._history.done())
-        if op == "restore":
-            return self._history.restore(fields["args"])
-        if op == "commit":
-            return self._commit(fields["args"]["of"])
+        if op == "checkpoint":
+            return self._history.checkpoint(requests, epoch.waiting("leave"))
         if op not in CHANGES:
             raise ValueError(f"unknown request {op[:80]!r}")
         change = CHANGES[op](self._history.store, requests)
@@ -157,7 +158,8 @@ class Shard:
             change.check()  # or a refusal would leave the earlier tables changed
         return self._apply(change)
 
-    def _commit(self, owner: int | None) -> Message:
+    def _commit(self, requests: Sequence[Message]) -> Message:
+        owner = requests[0].fields["args"]["of"]
         # Every worker of a round commits it, and the first to do so applies it.
         if change := self._checked.pop(owner, None):
             reply = self._apply(change)
@@ -190,5 +192,5 @@ class Shard:
             self._why_ended = reason
             epoch.end(error or lost(reason))
             self._checked.clear()
-            self._scans.clear()
+            self._reader.clear_scans()
             self._history.abandon_blocks()

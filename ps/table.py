@@ -1,28 +1,35 @@
 """A table whose rows are spread over a cluster's shards."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from embervault.ps.routing import Route
 from embervault.ps.scanning import Scan
-from embervault.ps.wire import Message, pack_records, unpack_records
-from embervault.storage import COUNTERS, Optimizer, Records, TableLike, TableSpec, batches
+from embervault.ps.wire import Message, pack_records
+from embervault.ps.worker import Worker
+from embervault.storage import (
+    COUNTERS,
+    Optimizer,
+    Records,
+    StorageError,
+    TableLike,
+    TableSpec,
+    batches,
+)
 from embervault.storage._settings import check_integer
 from embervault.storage.protocol import Combiner, Ids, Rows, TableStats
-from embervault.storage.shrinking import find_cutoff
-
-if TYPE_CHECKING:
-    from embervault.ps.worker import Worker
+from embervault.storage.shrinking import Keys, find_cutoff
 
 
 class ClusterTable(TableLike):
     """It checks and sums with the engine's own code, and so gives an embedded table's bits."""
 
-    def __init__(self, worker: "Worker", name: str) -> None:
-        self._worker, self._name = worker, name
+    def __init__(self, worker: Worker, name: str, spec: TableSpec) -> None:
+        self._worker, self._name, self._spec = worker, name, spec
 
     def __repr__(self) -> str:
         return f"<ClusterTable {self._name!r}>"
@@ -33,7 +40,18 @@ class ClusterTable(TableLike):
 
     @property
     def spec(self) -> TableSpec:
-        return self._worker.spec_of(self._name)
+        with suppress(StorageError):
+            return self._live_spec()
+        return self._spec
+
+    def _live_spec(self) -> TableSpec:
+        self._worker.session.check_open()
+        spec = self._worker.specs.get(self._name)
+        # Native callers size their arrays by this object, so it never changes width or type.
+        if spec is None or (spec.dim, spec.dtype) != (self._spec.dim, self._spec.dtype):
+            raise StorageError(f"table {self._name!r} is no longer in its store")
+        self._spec = spec
+        return spec
 
     @property
     def pushes(self) -> int:
@@ -46,10 +64,12 @@ class ClusterTable(TableLike):
         return _total(self._read_all("count"))
 
     def pull(self, ids: ArrayLike, out: Rows | None = None) -> Rows:
-        rows = self._pull(batches.make_batch(self.spec, ids))
+        spec = self._live_spec()
+        batch = batches.make_batch(spec, ids)
         if out is None:
-            return rows
-        out[...] = rows
+            return self._pull(batch)
+        batches.check_out(out, (*batch.shape, spec.dim), spec.compute_dtype)
+        out[...] = self._pull(batch)
         return out
 
     def push(
@@ -61,7 +81,7 @@ class ClusterTable(TableLike):
         shows: ArrayLike | None = None,
         clicks: ArrayLike | None = None,
     ) -> None:
-        self._push(batches.make_batch(self.spec, ids), grads, learning_rate, shows, clicks)
+        self._push(batches.make_batch(self._live_spec(), ids), grads, learning_rate, shows, clicks)
 
     def pull_pooled(
         self,
@@ -72,7 +92,7 @@ class ClusterTable(TableLike):
         weights: ArrayLike | None = None,
         padding_id: int | None = None,
     ) -> Rows:
-        batch = batches.make_batch(self.spec, ids, offsets, combiner, weights, padding_id)
+        batch = batches.make_batch(self._live_spec(), ids, offsets, combiner, weights, padding_id)
         return self._pull(batch)
 
     def push_pooled(
@@ -88,12 +108,15 @@ class ClusterTable(TableLike):
         shows: ArrayLike | None = None,
         clicks: ArrayLike | None = None,
     ) -> None:
-        batch = batches.make_batch(self.spec, ids, offsets, combiner, weights, padding_id)
+        batch = batches.make_batch(self._live_spec(), ids, offsets, combiner, weights, padding_id)
         self._push(batch, grads, learning_rate, shows, clicks)
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        spec, ids = self._live_spec(), batches.as_ids(ids)
+        rows = batches.as_reals("rows", rows, (*ids.shape, spec.dim), spec.compute_dtype)
         route = self._route(ids)
-        self._scatter("assign", zip(route.ids, route.scatter(rows), strict=True))
+        shares = zip(route.ids, route.scatter(rows.reshape(-1, spec.dim)), strict=True)
+        self._scatter("assign", shares)
 
     def delete(self, ids: ArrayLike) -> None:
         self._scatter("delete", zip(self._route(ids).ids), check=False)
@@ -110,7 +133,7 @@ class ClusterTable(TableLike):
         self._read("prefetch", self._route(batches.unique(batches.as_ids(ids).ravel())[0]))
 
     def pull_records(self, ids: ArrayLike) -> Records:
-        wanted, dtype = batches.as_ids(ids).ravel(), self.spec.record_dtype
+        wanted, dtype = batches.as_ids(ids).ravel(), self._live_spec().record_dtype
         replies = self._read("pull_records", self._route(batches.unique(wanted)[0]))
         found = np.concatenate([np.empty(0, np.int64), *(reply.arrays[0] for reply in replies)])
         data = np.concatenate([np.empty(0, np.uint8), *(reply.arrays[1] for reply in replies)])
@@ -119,30 +142,32 @@ class ClusterTable(TableLike):
         return Records(wanted, data.reshape(-1, dtype.itemsize)[places].ravel().view(dtype))
 
     def assign_records(self, ids: ArrayLike, records: NDArray[np.void]) -> None:
+        ids, candidates = batches.as_ids(ids), getattr(records, "dtype", None) == COUNTERS
+        dtype = COUNTERS if candidates else self._live_spec().record_dtype
+        data = pack_records(batches.as_records(ids, records, dtype).ravel())
         route = self._route(ids)
-        data = pack_records(records).reshape(-1, records.itemsize)
-        shares = zip(route.ids, (share.ravel() for share in route.scatter(data)), strict=True)
-        self._scatter("assign_records", shares, candidates=records.dtype == COUNTERS)
+        shares = [share.ravel() for share in route.scatter(data.reshape(-1, dtype.itemsize))]
+        self._scatter("assign_records", zip(route.ids, shares, strict=True), candidates=candidates)
 
     def scan_records(self, *, candidates: bool = False) -> Iterator[Records]:
         self._worker.pushes.before_read()
-        dtype = COUNTERS if candidates else self.spec.record_dtype
+        dtype = COUNTERS if candidates else self._live_spec().record_dtype
         return Scan(self._worker.session, self._name, dtype, candidates=candidates)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError("optimizer must be an embervault.storage.Optimizer")
-        self._change("set_optimizer", optimizer=optimizer.to_json())
-        self._worker.describe()
+        with self._worker.session.lock:
+            if optimizer != self._live_spec().optimizer:
+                self._change("set_optimizer", optimizer=optimizer.to_json())
+                self._worker.describe()
 
     def shrink(self) -> int:
         with self._worker.session.lock:
             self._worker.change("meet")  # no worker's push may fall inside the search
-            return _total(self._change("shrink", cutoff=find_cutoff([self])))
-
-    def count_survivors(self, cutoff: tuple[int, int] | None) -> int:
-        """How many rows a shrink to `cutoff` would leave."""
-        return _total(self._read_all("count_survivors", cutoff=cutoff))
+            sizes = [reply.fields["count"] for reply in self._read_all("count")]
+            shards = [_Shard(self, position, size) for position, size in enumerate(sizes)]
+            return _total(self._change("shrink", cutoff=find_cutoff(shards)))
 
     def count_above(self, score: float) -> int:
         return _total(self._read_all("count_above", score=float(score)))
@@ -155,7 +180,7 @@ class ClusterTable(TableLike):
         return TableStats(**{name: sum(shard[name] for shard in shards) for name in shards[0]})
 
     def _pull(self, batch: batches.Batch) -> Rows:
-        return self._worker.pull({self._name: (self.spec, batch)})[self._name]
+        return self._worker.pull({self._name: (self._live_spec(), batch)})[self._name]
 
     def _push(
         self,
@@ -165,15 +190,16 @@ class ClusterTable(TableLike):
         shows: ArrayLike | None,
         clicks: ArrayLike | None,
     ) -> None:
-        spec = self.spec
+        spec = self._live_spec()
         update = batches.make_update(spec, batch, grads, learning_rate, shows, clicks)
+        if spec.optimizer is None:
+            raise ValueError(f"table {self._name!r} has no optimizer: call set_optimizer() first")
         summed = batches.sum_duplicates(spec, batch, update)
-        rate = None if learning_rate is None else float(learning_rate)
-        self._worker.push(self._name, spec, summed, rate)
+        self._worker.push(self._name, spec, summed, update.learning_rate)
 
     def _route(self, ids: ArrayLike) -> Route:
         flat: Ids = batches.as_ids(ids).ravel()
-        return Route(self._worker.session.partition, self.spec, flat)
+        return Route(self._worker.session.partition, self._live_spec(), flat)
 
     def _read(self, op: str, route: Route) -> list[Message]:
         self._worker.pushes.before_read()
@@ -182,11 +208,11 @@ class ClusterTable(TableLike):
         return list(self._worker.session.read(requests).values())
 
     def _read_all(self, op: str, **fields: Any) -> list[Message]:
-        self._worker.spec_of(self._name)
+        self._live_spec()
         return self._worker.read_all(op, table=self._name, **fields)
 
     def _change(self, op: str, **args: Any) -> list[Message]:
-        self._worker.spec_of(self._name)
+        self._live_spec()
         return self._worker.change(op, table=self._name, **args)
 
     def _scatter(
@@ -194,6 +220,21 @@ class ClusterTable(TableLike):
     ) -> None:
         fields = {"args": {"table": self._name, **args}}
         self._worker.write([Message(op, fields, arrays) for arrays in shares], check=check)
+
+
+class _Shard:
+    """One shard of a table, as `find_cutoff` sees it."""
+
+    def __init__(self, table: ClusterTable, position: int, size: int) -> None:
+        self.spec, self._table, self._position, self._size = table.spec, table, position, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def coldest(self, limit: int) -> tuple[int, Keys]:
+        request = Message("coldest", {"table": self._table.name, "limit": limit})
+        (reply,) = self._table._worker.session.read({self._position: request}).values()
+        return reply.fields["count"], reply.arrays[0]
 
 
 def _total(replies: Sequence[Message]) -> int:

@@ -106,7 +106,7 @@ def pack_attachments(
 def unpack_attachments(message: Message) -> dict[str, bytes | None]:
     """The inverse of `pack_attachments`, with the field under `attachments`."""
     arrays = iter(message.arrays)
-    names = message.fields["attachments"]
+    names = message.fields.get("attachments", {})
     return {name: next(arrays).tobytes() if held else None for name, held in names.items()}
 
 

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from embervault.ps import routing
 from embervault.ps.pushes import Pushes
 from embervault.ps.session import Session
 from embervault.ps.wire import Message
-from embervault.storage import StorageError, TableSpec
+from embervault.storage import TableSpec
 from embervault.storage.batches import Batch, Summed
 from embervault.storage.protocol import Rows
 
@@ -20,13 +20,23 @@ def _spec_from(text: str) -> TableSpec:
 
 
 class Worker:
-    """Keeps this worker's calls in order. No other worker can change what it caches, unseen."""
+    """Keeps this worker's calls in order. It takes part in every change of what it caches."""
 
     def __init__(self, session: Session, *, hold_pushes: bool) -> None:
         self.session = session
         self.pushes = Pushes(session, hold_pushes)
-        self.mid_step = False
+
+    def reset(self, *, mid_step: bool = False) -> None:
+        """The shards have gone back to an earlier state."""
+        self.pushes.discard()
+        self.mid_step = mid_step
         self.describe()
+
+    def current(self) -> Self:
+        """This, up to date. Only a reader's cache can be stale, as it takes part in nothing."""
+        if self.session.role.readonly and self.session.role.version is None:
+            self.describe()
+        return self
 
     def describe(self) -> None:
         """Learn the step, the day and the tables."""
@@ -34,13 +44,6 @@ class Worker:
         self.step: int = fields["step"]
         self.day: int = fields["day"]
         self.specs = {name: _spec_from(json.dumps(spec)) for name, spec in fields["tables"].items()}
-
-    def spec_of(self, name: str) -> TableSpec:
-        """The spec of a table that still exists."""
-        self.session.check_open()
-        if name not in self.specs:
-            raise StorageError(f"table {name!r} was dropped")
-        return self.specs[name]
 
     def pull(self, wanted: Mapping[str, tuple[TableSpec, Batch]]) -> dict[str, Rows]:
         """Pull from several tables at once."""
@@ -53,6 +56,13 @@ class Worker:
             self.session.check_writable()
             self.pushes.add(name, spec, summed, learning_rate)
             self.mid_step = True
+
+    def end_step(self, *, due: bool) -> bool:
+        """Count a step. Returns whether any worker finds a cut due."""
+        self.session.check_writable()
+        fields = self.pushes.send("end_step", due=due).fields
+        self.step, self.mid_step = fields["step"], False
+        return bool(fields["due"])
 
     def read_all(self, op: str, **fields: Any) -> list[Message]:
         """Ask every shard the same."""
