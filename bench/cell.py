@@ -3,6 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 
 
+def digits(value: float) -> str:
+    """Three significant digits, or the whole number."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 @dataclass(frozen=True)
 class Cell:
     """A figure of ours, and what `peer` got in the same run.
@@ -56,8 +61,7 @@ class Cell:
         ]
 
     def _amount(self, value: float) -> str:
-        digits = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-        return f"{digits} {self.unit}".strip()
+        return f"{digits(value)} {self.unit}".strip()
 
     def _verdict(self) -> str:
         if self.target is None:

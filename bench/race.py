@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench.cell import Cell
+from bench.cell import Cell, digits
 from bench.contender import Contender
-from bench.environments import FBGEMM, KEY_VALUE, TF216
+from bench.environments import FBGEMM, LMDB, ROCKSDB, TF216
 from bench.run import Run
 from bench.worker import Remote, Worker
 from bench.workloads import STEP_IDS
@@ -20,8 +20,8 @@ _PEERS = {
     "tf-index": (TF216, "bench.peers.tf_index:TfIndex"),
     "TFRA": (TF216, "bench.peers.tfra:Tfra"),
     "FBGEMM": (FBGEMM, "bench.peers.fbgemm:Fbgemm"),
-    "LMDB": (KEY_VALUE, "bench.peers.key_value:Lmdb"),
-    "RocksDB": (KEY_VALUE, "bench.peers.key_value:RocksDb"),
+    "LMDB": (LMDB, "bench.peers.key_value:Lmdb"),
+    "RocksDB": (ROCKSDB, "bench.peers.key_value:RocksDb"),
 }
 
 UNCOMMITTED = {"autocommit": False}
@@ -97,7 +97,7 @@ def versus(
 ) -> Cell:
     """A cell of milliseconds against the fastest of `peers`. The others go into its note."""
     best, *others = sorted(peers, key=peers.__getitem__)
-    notes = [*(f"{other}: {peers[other]:.3g} ms" for other in others), *filter(None, [note])]
+    notes = [*(f"{other}: {digits(peers[other])} ms" for other in others), *filter(None, [note])]
     return Cell(
         name, ours, "ms", peer=best, theirs=peers[best], target=target, note="; ".join(notes)
     )

@@ -12,6 +12,7 @@ of the same size from the same files, announced to the kernel in batches, from t
 thread and one a core.
 """
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from statistics import fmean, median
@@ -33,13 +34,13 @@ STEPS = {"uniform": 150, "zipf": 150, "retail": 600}
 
 
 def _peer_steps(run: Run, name: str) -> dict[str, float]:
-    files = {} if name == "tf-index" else {"path": run.folder / name}
     steps = {"retail": 30} if name == "tf-index" else {"retail": 8, "zipf": 4, "uniform": 3}
-    with peer_table(name, rows=run.rows, dim=DIM, **files) as table:
-        return {
-            pattern: 1e3 * median(table.call("time", pattern=pattern, steps=n, ids=step_ids(run)))
-            for pattern, n in steps.items()
-        }
+    # A peer's files go at once, or the kernel would write them out while we are timed.
+    with tempfile.TemporaryDirectory(dir=run.folder) as folder:
+        files = {} if name == "tf-index" else {"path": folder}
+        with peer_table(name, rows=run.rows, dim=DIM, **files) as table:
+            time = partial(table.call, "time", ids=step_ids(run))
+            return {each: 1e3 * median(time(pattern=each, steps=steps[each])) for each in steps}
 
 
 def sustained(run: Run, backend: str) -> Iterator[Cell]:
@@ -80,7 +81,9 @@ def _sustain(
     yield versus(name, fmean(steps), stores, 6 if pattern == "retail" else 5, note)
     if pattern == "retail":
         yield versus(name, fmean(steps), {"tf-index": peers["tf-index"][pattern]}, 1.5)
-    yield Cell(f"{name}: worst stall", max(steps) - median(steps), "ms", target=50)
+    waited = after.checkpoint_blocked_seconds - before.checkpoint_blocked_seconds
+    note = f"median step {median(steps):.3g} ms; starting checkpoints took {waited:.2f} s in all"
+    yield Cell(f"{name}: worst stall", max(steps) - median(steps), "ms", target=50, note=note)
     if pattern == "uniform":
         yield Cell(f"{name}: disk use", max(uses[len(uses) // 2 :]), "x needed", target=2)
 
