@@ -126,8 +126,10 @@ class History:
             self._leave_block(keep=False)
 
     def _leave_block(self, keep: bool) -> None:
-        error = None if keep else InterruptedError("the client's block failed")
-        self._blocks.pop().__exit__(error and type(error), error, None)
+        if keep:
+            self._blocks.pop().__exit__(None, None, None)
+        else:
+            self._blocks.pop().__exit__(InterruptedError, InterruptedError(), None)
 
     def _revert(self, version: int, stamp: Stamp) -> None:
         self.store.revert(version, attachments=stamp.attachment())

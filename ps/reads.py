@@ -13,7 +13,7 @@ from embervault.ps.wire import Message, check_call_size, ok, pack_attachments, p
 from embervault.storage import Records, Store, Table
 
 SCANS_MAX = 4096
-SCAN_IDLE_SECONDS = 3600.0
+SCAN_IDLE_SECONDS = 600.0
 RESEND_SECONDS = 120.0  # how long a finished scan can still say that it has finished
 
 
@@ -91,7 +91,7 @@ class _Scan:
 
 
 class Reader:
-    """Answers reads. It holds the scans in progress, each of which pins part of the log."""
+    """Answers reads. It holds the scans in progress, which hold up compaction."""
 
     OPS = frozenset(("scan", "scan_next", *_READS))
 

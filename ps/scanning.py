@@ -20,6 +20,7 @@ class Scan(Iterator[Records]):
         self._unfinished = list(range(len(session.shards.links)))
         self._index = 0
         self._ready: list[Records] = []
+        session.open_scans.add(self._name)
         session.read_all("scan", scan=self._name, table=table, candidates=candidates)
 
     def __next__(self) -> Records:
@@ -35,4 +36,5 @@ class Scan(Iterator[Records]):
 
     def __del__(self) -> None:
         # A finalizer may run anywhere, so the news travels with a later request.
+        self._session.open_scans.discard(self._name)
         self._session.ended_scans.append(self._name)

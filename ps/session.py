@@ -21,6 +21,8 @@ from embervault.storage._settings import check_integer
 
 Mode = Literal["sync", "async"]
 
+_BRIEFLY = Patience(timeout=2, retries=0)
+
 
 @dataclass(frozen=True)
 class Role:
@@ -53,6 +55,7 @@ class Session:
         self.closed = False
         self.lost: str | None = None  # why the epoch is over
         self.epoch = ""
+        self.open_scans: set[str] = set()
         self.ended_scans: list[str] = []
         self._member: dict[str, Any] = {}  # the fields that tie a request to the epoch
         self._caller, self._sequence, self._process = secrets.token_hex(16), 0, os.getpid()
@@ -137,12 +140,18 @@ class Session:
         reason = f"the worker of rank {self.role.rank} has given up"
         requests = self.to_all("interrupt", interrupted=self.epoch, reason=reason)
         with suppress(StorageError):
-            self._send(requests, Patience(timeout=2, retries=0))
+            self._send(requests, _BRIEFLY)
 
     def close(self) -> None:
-        """Close the links."""
-        self.closed = True
-        self.shards.close()
+        """End the scans, which would hold up compaction, and close the links."""
+        self.ended_scans += self.open_scans
+        try:
+            if self.ended_scans:
+                with suppress(StorageError):
+                    self._send(self.to_all("holding", settled=False), _BRIEFLY)
+        finally:
+            self.closed = True
+            self.shards.close()
 
     def _write(self, requests: Sequence[Message], *, checking: bool = False) -> list[Message]:
         with self._risking():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -196,7 +197,7 @@ class ClusterStore(StoreLike):
 
     def stats(self) -> StoreStats:
         shards = [reply.fields for reply in self._worker.read_all("stats")]
-        totals = {
+        totals: dict[str, Any] = {
             name: (max if name in _NOT_SUMMED else sum)(shard[name] for shard in shards)
             for name in shards[0]
         }

@@ -39,8 +39,9 @@ class Connected(Ours):
     addresses: Sequence[str] = ()
 
     def open(self) -> None:
-        self.store: Any = ps.connect(self.addresses, hold_pushes=self.tables > 1)
-        self.opened = [self.store.open_table(f"t{n}", self.spec) for n in range(self.tables)]
+        store: Any = ps.connect(self.addresses, hold_pushes=self.tables > 1)
+        self.store = store
+        self.opened = [store.open_table(f"t{n}", self.spec) for n in range(self.tables)]
 
     def pull(self, batch: Any) -> tuple[Any, Any]:
         pulled = self.store.pull_many({table.name: ids for table, ids in batch[0]})
@@ -101,8 +102,9 @@ def against_floor(run: Run, dim: int) -> Iterator[Cell]:
             contenders: dict[str, Contender] = {"ours": ours, "engine": engine}
             for seed in range(ROUNDS):
                 for name, contender in contenders.items():
-                    workload = {"pattern": pattern, "steps": STEPS, "ids": step_ids(run)}
-                    seconds[name] += contender.time(seed=seed, **workload)
+                    seconds[name] += contender.time(
+                        pattern=pattern, steps=STEPS, ids=step_ids(run), seed=seed
+                    )
                 seconds["grpc"] += time_steps(bare, distinct * 8, distinct * dim * 4, STEPS)
             ms = {name: median(values) * 1e3 for name, values in seconds.items()}
             yield Cell(

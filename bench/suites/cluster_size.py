@@ -35,7 +35,7 @@ def _server(run: Run) -> Iterator[Popen[str]]:
 
 
 def _anonymous_bytes(server: Popen[str]) -> int:
-    return machine.memory(pid=server.pid)
+    return machine.memory("RssAnon", server.pid)
 
 
 def one_server(run: Run) -> Iterator[Cell]:

@@ -58,7 +58,7 @@ class Job:
         """Whether the workers sent it that often. If not, they have run out of steps."""
         while times:
             sent = self._requests.get(timeout=100)
-            if sent == "count":
+            if sent == "contains":
                 return False
             times -= sent == op
         return True

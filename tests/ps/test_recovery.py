@@ -100,7 +100,9 @@ class CrashingLink(LocalLink):
     def __init__(self, folder, crash_at, acts):
         self.shard, self.requests, self.crashed = Shard(folder, keep=2), itertools.count(), None
         self._crash_at, self._acts = crash_at, acts
-        super().__init__(folder, lambda request: self.shard(request), lambda: self.shard.close())
+        super().__init__(
+            str(folder), lambda request: self.shard(request), lambda: self.shard.close()
+        )
 
     def call(self, request, seconds):
         if next(self.requests) != self._crash_at:
@@ -112,8 +114,10 @@ class CrashingLink(LocalLink):
         raise UnreachableError("the server died")
 
 
-@pytest.mark.parametrize("acts", [False, True])
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(
+    ("victim", "acts"),
+    [(0, False), (1, True), *(pytest.param(v, not v, marks=pytest.mark.soak) for v in (0, 1))],
+)
 def test_a_server_may_die_at_every_request(tmp_path, undisturbed, victim, acts):
     hit = set()
     for crash_at in itertools.count():

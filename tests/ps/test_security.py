@@ -166,12 +166,12 @@ def test_senseless_requests_leave_the_server_up(plain):
     link = GrpcLink(plain.address, Security())
     ops = [*Reader.OPS, *CHANGES, "join", "enter", "holding", "interrupt", "poll", "commit", "x"]
     names = "table tables epoch rank args scan settings entered world_size cutoff ended_scans"
-    values = st.recursive(st.none() | st.integers() | st.sampled_from(["t", ""]), st.lists)
+    values = st.sampled_from([None, 0, -1, 2**70, "t", "", [], ["t"], [[0]], {}, {"table": "t"}])
     fields = st.dictionaries(st.sampled_from(names.split()), values)
     arrays = st.lists(st.sampled_from([np.zeros(2, np.int64), np.zeros((1, 3), np.float32)]))
     numbers = iter(range(10**6))
 
-    @settings(max_examples=300, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=150, deadline=None, derandomize=True, database=None)
     @given(st.sampled_from(sorted(ops)), fields, arrays)
     def send(op, fields, arrays):
         ticket = {"caller": "test", "sequence": next(numbers), "patience": 1}

@@ -60,15 +60,14 @@ def train(store, steps, rank=0):
 
 
 def train_through_losses(store, steps, gate=None):
-    """Returns how often the cluster was rolled back."""
-    for rollbacks in range(1000):
+    """At the end it asks the shards something, until `gate` exists, so that it learns of losses."""
+    for _ in range(100):
         with suppress(RolledBackError):
             train(store, steps, store.rank)
             store.checkpoint().wait()
-            while gate and not gate.exists():
+            while store.table("users").contains(np.arange(32)).size and gate and not gate.exists():
                 time.sleep(0.02)
-                len(store.table("users"))
-            return rollbacks
+            return
         store.recover()
     raise AssertionError("the job makes no progress")
 
