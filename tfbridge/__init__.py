@@ -13,6 +13,7 @@ from embervault.tfbridge.hashing import HashText, hash_strings
 from embervault.tfbridge.optimizer import wrap_optimizer
 from embervault.tfbridge.prefetching import prefetch_rows
 from embervault.tfbridge.recovery import Position, Recovery, saved_position
+from embervault.tfbridge.remote import load_remote
 from embervault.tfbridge.temporary import use_store
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "convert_model",
     "export",
     "hash_strings",
+    "load_remote",
     "prefetch_rows",
     "saved_position",
     "use_store",

@@ -34,6 +34,7 @@ class ShardWriter:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._parts: list[str] = []
+        tf.io.gfile.makedirs(f"{prefix}_parts")
 
     def write(self, key: str, value: Any, shape_and_slice: str = "") -> None:
         """Add one shard."""

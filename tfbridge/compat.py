@@ -2,9 +2,9 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -14,8 +14,15 @@ keras: Any = importlib.import_module("keras" if KERAS_3 else "tf_keras")
 if KERAS_3 and keras.backend.backend() != "tensorflow":
     raise ImportError("embervault.tfbridge needs Keras on TensorFlow: set KERAS_BACKEND=tensorflow")
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 HOST = "/device:CPU:0"
 serializable = keras.utils.register_keras_serializable("embervault")
+
+
+def unconverted(function: Function) -> Function:
+    """Keep AutoGraph out. Its own decorator hides the signature, which tf-keras reads."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 def layers_of(model: Any) -> list[Any]:

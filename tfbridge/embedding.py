@@ -13,7 +13,7 @@ from embervault.tfbridge import ids as id_checks
 from embervault.tfbridge import opening, saving
 from embervault.tfbridge.anchor import add_anchor
 from embervault.tfbridge.checkpointing import TrackedTable
-from embervault.tfbridge.compat import KERAS_3, keras, layers_of, serializable
+from embervault.tfbridge.compat import KERAS_3, keras, layers_of, serializable, unconverted
 from embervault.tfbridge.kernels import COMBINERS, Bags
 from embervault.tfbridge.tables import TableBinding
 from embervault.tfbridge.temporary import chosen_store
@@ -105,6 +105,7 @@ class Embedding(keras.layers.Layer):
         """The rows. Loading weights replaces this object, so ask again afterwards."""
         return self.binding.table
 
+    @unconverted
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if type(inputs).__name__.endswith("KerasTensor"):
             id_checks.check_declared(inputs.dtype, self.input_dim)
@@ -115,7 +116,7 @@ class Embedding(keras.layers.Layer):
             self.anchor = add_anchor(self, self.binding)
         self.built = True
 
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def call(self, inputs: Any) -> Any:
         if self.combiner:
             return self._pool(inputs)
@@ -142,6 +143,7 @@ class Embedding(keras.layers.Layer):
             self.add_loss(tf.convert_to_tensor(self.embeddings_regularizer(pull(distinct))))
         return tf.cast(pull(ids, bags=bags), self.compute_dtype)
 
+    @unconverted
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if not self.mask_zero or self.combiner:
             return None

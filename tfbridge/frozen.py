@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from embervault.storage.protocol import Rows, TableLike
-from embervault.tfbridge.compat import HOST
+from embervault.tfbridge.compat import HOST, unconverted
 from embervault.tfbridge.hashing import GOLDEN, mix, shift_right, signed
 from embervault.tfbridge.steps import host_variable
 
@@ -33,7 +33,7 @@ class FrozenTable(tf.Module):
 
         # The hash table reserves two keys, and refuses to look them up: a third stands in.
         self._absent = self._absent_keys()
-        buckets = 2 ** int(self.count / _LOAD_MAX + 1).bit_length()
+        buckets = 2 ** int(self.count / _LOAD_MAX + 2).bit_length()
         self._number_dtype = tf.int32 if self.count < 2**31 else tf.int64
         with tf.device(HOST):
             self.index = tf.lookup.experimental.DenseHashTable(
@@ -65,6 +65,7 @@ class FrozenTable(tf.Module):
         if start != self.count:
             raise ValueError(f"table {self._source.name!r} changed while it was being exported")
 
+    @unconverted
     def __call__(self, ids: Any) -> Any:
         with tf.device(HOST):
             keys = self._keys(self._checked(ids))

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from embervault.storage import hash_text
-from embervault.tfbridge.compat import keras, serializable
+from embervault.tfbridge.compat import keras, serializable, unconverted
 
 
 def signed(number: int) -> int:
@@ -73,7 +73,7 @@ class HashText(keras.layers.Layer):
         self.supports_jit = False
         self._convert_input_args, self._allow_non_tensor_positional_args = False, True
 
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def call(self, inputs: Any) -> Any:
         return hash_strings(inputs, self.salt)
 

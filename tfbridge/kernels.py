@@ -1,7 +1,7 @@
 """The two C ops, and the gradient of a pull."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -63,8 +63,12 @@ class RowGradient(tf.IndexedSlices):
     shortcut: Update | None = None
 
 
-def _refuse_dense(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError(DENSIFIED)
+def _refuse_dense(slices: RowGradient, *_: Any, **__: Any) -> Any:
+    if tf.executing_eagerly():
+        raise ValueError(DENSIFIED)
+    # A graph would swallow the message. The optimizer refuses this tensor, and so does running it.
+    with tf.control_dependencies([tf.debugging.Assert(False, [DENSIFIED])]):
+        return tf.identity(slices.values[:0])
 
 
 tf.register_tensor_conversion_function(RowGradient, _refuse_dense, priority=0)
@@ -75,7 +79,7 @@ def _pull_gradient(op: Any, gradient: Any) -> list[Any]:
     """Pure, so that the tape joins shared lookups and an unapplied gradient changes nothing."""
     _, _, anchor, ids, *offsets = op.inputs
     gradient = tf.convert_to_tensor(gradient)
-    shape = tf.constant(anchor.shape.as_list(), tf.int64)
+    shape = tf.constant(anchor.shape.as_list())
     if offsets:
         bags = Bags(offsets[0], COMBINERS[op.get_attr("combiner")], bool(op.get_attr("skip_zero")))
         counted, bag_of, shares = bags.spread(ids, gradient.dtype)

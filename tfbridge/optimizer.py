@@ -10,7 +10,7 @@ import tensorflow as tf
 from embervault.storage.optimizers import Optimizer
 from embervault.tfbridge import gradients
 from embervault.tfbridge.anchor import Anchor
-from embervault.tfbridge.compat import HOST, KERAS_3, build_optimizer, is_legacy, keras
+from embervault.tfbridge.compat import HOST, KERAS_3, build_optimizer, is_legacy, keras, unconverted
 from embervault.tfbridge.gradients import Pairs, Sparse
 from embervault.tfbridge.kernels import Update
 from embervault.tfbridge.steps import run_python
@@ -27,7 +27,7 @@ class _Trainer:
         self.own = own
 
     def push(self, plan: dict[TableBinding, Optimizer], updates: list[Update], rate: Any) -> Any:
-        """Push once to each table and end the step. Returns a tensor that follows the pushes."""
+        """Push each table's update, if any, and end the step. Returns a tensor that follows."""
         stores = {binding.steps: binding.store for binding in plan}
 
         def begin() -> None:
@@ -41,7 +41,7 @@ class _Trainer:
                 steps.after_pushes(store)
 
         done = run_python(begin)
-        for binding, update in zip(plan, updates, strict=True):
+        for binding, update in zip(plan, updates, strict=False):
             with tf.control_dependencies(done):
                 done = [binding.push(update, rate)]
         with tf.control_dependencies(done), tf.device(HOST):
@@ -112,7 +112,7 @@ class _Wrapped(_Base):
 
 
 class _WrappedKeras3(_Wrapped):
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         known = self._trainable_variables if trainable_variables is None else trainable_variables
         variables = list(known)
@@ -170,12 +170,12 @@ class _WrappedKeras3(_Wrapped):
                 for g, v in dense
                 if g is not None
             ]
-        idle = functools.partial(tf.zeros, [], tf.float64)
+        idle = functools.partial(self._trainer.push, self._plan(variables, means), [], self._rate())
         return dense, [tf.cond(due, lambda: self._push(variables, means), idle)]
 
 
 class _WrappedTfKeras(_Wrapped):
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def apply_gradients(self, grads_and_vars: Any, name: Any = None, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
         variables = [variable for _, variable in pairs]

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from embervault.storage.protocol import TableLike
+from embervault.tfbridge.compat import unconverted
 from embervault.tfbridge.embedding import bindings_of
 from embervault.tfbridge.tables import replacing_lookups
 
@@ -26,7 +27,7 @@ def prefetch_rows(model: Any, batches: int = 2) -> Callable[[Any], Any]:
     def transform(dataset: Any) -> Any:
         is_tuple = isinstance(dataset.element_spec, tuple)
 
-        @tf.autograph.experimental.do_not_convert
+        @unconverted
         def announce(*element: Any) -> Any:
             _prefetch_for(model, element[0])
             return element if is_tuple else element[0]

@@ -11,10 +11,9 @@ from embervault.storage.protocol import StoreLike
 from embervault.tfbridge import dense_state
 from embervault.tfbridge.compat import build_optimizer
 from embervault.tfbridge.embedding import bindings_of
-from embervault.tfbridge.steps import steps_of
+from embervault.tfbridge.steps import STATE, steps_of
 from embervault.tfbridge.temporary import TemporaryStore
 
-STATE = "keras/state"
 _FORMAT = 1
 
 
@@ -222,7 +221,7 @@ class Recovery:
             raise _trained_apart()
         self.store.set_attachment_provider(None)
         self.store.revert(self.store.versions()[-1].version)
-        self._steps.in_step = self._steps.rewritten = False
+        self._steps.in_step = self._steps.rewritten = self._steps.provided = False
         for binding in bindings_of(self._model):
             binding.reopen()
         state = saved_state(self.store)
@@ -233,7 +232,7 @@ class Recovery:
 
 def _trained_apart() -> ValueError:
     return ValueError(
-        "the tables were trained on without crash recovery, so the saved dense weights are from "
-        "an earlier step. Revert the store to a version from before that, or forget the dense "
+        "the tables were trained or loaded without crash recovery, so the saved dense weights are "
+        "from another step. Revert the store to a version from before that, or forget the dense "
         f"state with store.checkpoint(attachments={{{STATE!r}: None}})"
     )

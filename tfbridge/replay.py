@@ -30,7 +30,7 @@ class RunningFit:
     @property
     def batches_per_call(self) -> int:
         """How many batches one call of the train function takes."""
-        return int(self._model.steps_per_execution)
+        return int(tf.convert_to_tensor(self._model.steps_per_execution))
 
     def build_everything(self) -> None:
         """Create the variables of the model, optimizer and metrics, by tracing one step."""

@@ -39,10 +39,10 @@ def replacing_rows(binding: TableBinding) -> Iterator[None]:
     try:
         with binding.store.atomic():
             yield
+            binding.steps.note_rewrite(binding.store)
     except BaseException:
         binding.reopen()
         raise
-    binding.steps.rewritten = True
 
 
 def _recreate(binding: TableBinding, spec: TableSpec) -> None:

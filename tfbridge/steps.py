@@ -1,5 +1,6 @@
 """What the bridge knows of a store: the order of its ops, and where its steps end."""
 
+import json
 import warnings
 import weakref
 from collections.abc import Callable
@@ -10,6 +11,9 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from embervault.storage.protocol import StoreLike
 from embervault.tfbridge.compat import HOST
+
+STATE = "keras/state"
+"""The attachment in which a `Recovery` describes its run."""
 
 _APPLIED_SUSPICIOUS = 10_000
 
@@ -40,7 +44,7 @@ class Steps:
     Attributes:
         order: The resource that all the store's ops take, so that they run in program order.
         deferred: A `Recovery` ends the steps, from outside the graph.
-        provided: A `Recovery`, active or finished, supplies the store's attachments.
+        provided: The bridge supplies the store's attachments.
         applied: Optimizer steps since the last `end_step()`.
         in_step: Rows and dense variables may be from different steps.
         rewritten: Rows were loaded over the table's own since the store was opened.
@@ -52,6 +56,15 @@ class Steps:
         self.bindings: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.deferred = self.provided = self.in_step = self.rewritten = False
         self.applied = self.unnamed = 0
+
+    def note_rewrite(self, store: StoreLike) -> None:
+        """Rows were loaded. If they are committed, saved dense state no longer goes with them."""
+        self.rewritten = True
+        if not self.provided and STATE in store.attachments:
+            state = json.loads(store.attachments[STATE])
+            state["pushes"] = dict.fromkeys(state["pushes"])
+            store.set_attachment_provider(lambda: {STATE: json.dumps(state).encode()})
+            self.provided = True
 
     def before_pushes(self, store: StoreLike) -> None:
         """An optimizer is about to push."""

@@ -78,6 +78,6 @@ def engine_optimizer(optimizer: Any, stock_class: type) -> Optimizer:
         arguments.pop("learning_rate", None)
         if not callable(rate) and not isinstance(rate, dict):
             # The shortest decimal that gives this float32, so that 0.05 is stored as 0.05.
-            arguments["learning_rate"] = float(str(np.float32(np.array(rate))))
+            arguments["learning_rate"] = float(str(np.float32(tf.convert_to_tensor(rate).numpy())))
     translated: Optimizer = kind(**arguments)
     return translated

@@ -84,8 +84,8 @@ def test_seen_and_unseen_rows_keep_their_bits(tmp_path, dtype):
     # The export reserves keys by drawing from this generator.
     reserved = np.random.default_rng(0).integers(2**63, size=16)
     ids = np.concatenate([stored, EDGE_IDS, reserved, np.arange(50_000)])
-    served = tf.saved_model.load(tmp_path / "model").serve(ids)
-    np.testing.assert_array_equal(served, layer.table.pull(ids))
+    loaded = tf.saved_model.load(tmp_path / "model")
+    np.testing.assert_array_equal(loaded.serve(ids), layer.table.pull(ids))
 
 
 def test_an_export_keeps_the_vocabulary_and_replaces_only_an_export(tmp_path):

@@ -86,8 +86,11 @@ def fit(model, optimizer, steps=100, epochs=1, callbacks=(), **compiling):
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_a_hundred_steps_match_the_dense_update(name, options):
     ours, stock = around(our_layer()), around(DenseGradient(name="items"))
-    losses = fit(ours, wrap_optimizer(make(name, options)))
-    np.testing.assert_allclose(losses, fit(stock, make(name, options)), atol=1e-5)
+    # In a graph, tf-keras's Nadam advances its momentum product once for each variable.
+    eager = name == "Nadam" and not KERAS_3
+    losses = fit(ours, wrap_optimizer(make(name, options)), run_eagerly=eager)
+    expected = fit(stock, make(name, options), run_eagerly=eager)
+    np.testing.assert_allclose(losses, expected, atol=1e-5)
     assert_same_weights(ours, stock)
 
 

@@ -16,7 +16,6 @@ from support.keras_models import (
     hashed_model,
     keras,
     state_of,
-    table_of,
 )
 
 from embervault.storage import Store, UncommittedStepWarning
@@ -221,7 +220,7 @@ def test_a_resume_that_cannot_be_right_is_refused(tmp_path):
         fit(hashed_model(store, name="items"), metadata={"data": "monday"})
 
     def refused(message, build, data="monday"):
-        with Store(tmp_path) as store, pytest.raises(ValueError, match=message):
+        with Store(tmp_path, keep=9) as store, pytest.raises(ValueError, match=message):
             fit(build(store), epochs=2, metadata={"data": data})
 
     refused("data was 'monday'", lambda s: hashed_model(s, name="items"), data="tuesday")
@@ -231,8 +230,12 @@ def test_a_resume_that_cannot_be_right_is_refused(tmp_path):
         "model variables", lambda s: hashed_model(s, "adam", keras.layers.Dense(2), name="items")
     )
     refused("temporary store", lambda _: hashed_model())
-    with Store(tmp_path) as store:
-        model = hashed_model(store, name="items")
-        model.fit(*hashed_data(8), verbose=0)
-        assert table_of(model).pushes == 9
-    refused("without crash recovery", lambda s: hashed_model(s, name="items"))
+    changes = (
+        lambda m: m.fit(*hashed_data(8), verbose=0),
+        lambda m: m.set_weights(m.get_weights()),
+    )
+    for change in changes:
+        with Store(tmp_path, keep=9) as store:
+            store.revert(1)
+            change(hashed_model(store, name="items"))
+        refused("without crash recovery", lambda s: hashed_model(s, name="items"))
