@@ -20,7 +20,6 @@ extern "Python" {
     ev_status device_sync(void *);
     ev_status device_remove(void *, uint64_t);
     ev_status device_keep_only(void *, const ev_extent *, uint64_t);
-    ev_status device_renew(void *, bool);
 }
 """
 

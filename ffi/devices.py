@@ -28,9 +28,6 @@ class Device(Protocol):
     def keep_only(self, lengths: dict[int, int]) -> None:
         """Delete all but these segments, and what lies past their lengths."""
 
-    def renew(self, finished: bool) -> None:
-        """Views are about to be taken anew; or, once `finished`, the old ones are unused."""
-
     def close(self) -> None:
         """Let go of everything. The engine has stopped."""
 
@@ -69,12 +66,7 @@ def device_keep_only(context: Any, extents: Any, count: int) -> int:
     return 0
 
 
-def device_renew(context: Any, finished: bool) -> int:
-    _device(context).renew(bool(finished))
-    return 0
-
-
-_CALLS = (device_append, device_view, device_sync, device_remove, device_keep_only, device_renew)
+_CALLS = (device_append, device_view, device_sync, device_remove, device_keep_only)
 for _call in _CALLS:
     ffi.def_extern(onerror=status_of)(_call)
 

@@ -39,8 +39,10 @@ class FindingKind(enum.IntEnum):
 
 
 _FINDING = np.dtype(
-    [("kind", "u4"), *((name, "u8") for name in ("segment", "offset", "space", "born", "died"))]
-    + [("id", "i8")],
+    {
+        "names": ["kind", "segment", "offset", "space", "born", "died", "id"],
+        "formats": ["u4", "u8", "u8", "u8", "u8", "u8", "i8"],
+    },
     align=True,
 )
 

@@ -9,7 +9,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from embervault.storage._settings import check_integer, check_number
 from embervault.storage.errors import UncommittedStepWarning
@@ -67,9 +67,7 @@ class Closable(Protocol):
 
 
 _unclosed: dict[int, Closable] = {}
-_after_fork: weakref.WeakKeyDictionary[object, weakref.WeakMethod[Callable[[], None]]] = (
-    weakref.WeakKeyDictionary()
-)
+_after_fork = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
 
 
 def close_at_exit(store: Closable) -> None:
@@ -82,9 +80,9 @@ def forget_at_exit(store: Closable) -> None:
     _unclosed.pop(id(store), None)
 
 
-def call_after_fork(owner: object, method: Callable[[], None]) -> None:
-    """Call a method of `owner` in each forked child, for as long as `owner` lives."""
-    _after_fork[owner] = weakref.WeakMethod(method)
+def call_after_fork(owner: object, function: Callable[[Any], None]) -> None:
+    """Call `function(owner)` in each forked child, for as long as `owner` lives."""
+    _after_fork[owner] = function
 
 
 def _close_all() -> None:
@@ -98,9 +96,8 @@ def _close_all() -> None:
 
 
 def _start_child() -> None:
-    for reference in list(_after_fork.values()):
-        if method := reference():
-            method()
+    for owner, function in list(_after_fork.items()):
+        function(owner)
     _inherited.extend(_unclosed.values())
     _unclosed.clear()
 

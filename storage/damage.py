@@ -65,7 +65,8 @@ def _damage(head: Head, findings: NDArray[np.void], names: dict[int, str]) -> It
             if ((here["born"] <= version.epoch) & (version.epoch < here["died"])).any()
         ]
         table = names.get(space)
-        reason = f"{len(here)} {'record' if table else 'attachment or dropped record'}(s) fail their checksum"
+        what = "rows" if table else "attachments or dropped tables"
+        reason = f"{len(here)} of its records of {what} fail their checksum"
         ids = np.unique(here["id"]) if table else _NO_IDS
         yield Damage(file_of(head.backend, segment), reason, table, ids, hit)
 

@@ -123,7 +123,7 @@ def create_if_empty(folder: Path, backend: str) -> None:
         return
     if others := sorted({path.name for path in folder.iterdir()} - _HARMLESS):
         raise StorageError(
-            f"{folder} is not a store and is not empty (it holds {others[0]!r}): choose a new folder"
+            f"{folder} is not a store and not empty (it holds {others[0]!r}): choose a new folder"
         )
     if backend == "lmdb":
         from embervault.storage import lmdb_device  # noqa: F401  (says what to install)

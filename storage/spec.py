@@ -98,7 +98,7 @@ class TableSpec:
 
     def require_same(self, wanted: Self, table_name: str) -> None:
         """Refuse `wanted` if it differs in anything but the optimizer."""
-        for name in (field.name for field in dataclasses.fields(self)):
+        for name in json_fields(self):
             stored, given = getattr(self, name), getattr(wanted, name)
             if stored != given and name != "optimizer":
                 raise ValueError(f"table {table_name!r} has {name}={stored!r}, not {given!r}")

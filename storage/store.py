@@ -116,7 +116,7 @@ class Store(StoreLike):
             self._restore()
             self._checkpointer.start()
             undo.pop_all()
-        commits.call_after_fork(self, self._disown)
+        commits.call_after_fork(self, Store._disown)
         if not readonly:
             commits.close_at_exit(self)
 
@@ -348,7 +348,7 @@ class Store(StoreLike):
     def revert(
         self, version: int | str, *, attachments: Mapping[str, bytes | None] | None = None
     ) -> None:
-        """As `StoreLike.revert`; version 0 is the empty store. `attachments` join the new version."""
+        """Version 0 is the empty store. `attachments` join the new version."""
         with self._lock:
             self._checkpointer.revert(version, attachments)
 

@@ -249,8 +249,7 @@ static ev_status delete_victims(ev_store *store, const segment_numbers *doomed, 
         status = device->remove(device->context, doomed->items[i]);
     ev_status resumed = ev_turn_begin(store, turn);
     store->keeper.doomed_bytes = 0;
-    EV_TRY(status != EV_OK ? status : resumed);
-    return ev_renew_views(store, turn);
+    return status != EV_OK ? status : resumed;
 }
 
 ev_status ev_compaction_pass(ev_store *store, bool all, uint64_t *turn)

@@ -20,7 +20,7 @@ typedef struct {
     ev_status (*append)(void *context, uint64_t segment, uint64_t offset, const uint8_t *data,
                         uint64_t bytes, bool rarely_read);
     /* Lend the bytes from `offset` on, at least to the end of the append that wrote it, at any
-     * alignment. They stay valid until the segment is removed, or `renew` ends them.
+     * alignment. They stay valid until this device removes the segment.
      * EV_CORRUPT if there are none. */
     ev_status (*view)(void *context, uint64_t segment, uint64_t offset, const uint8_t **data,
                       uint64_t *bytes);
@@ -30,9 +30,6 @@ typedef struct {
     ev_status (*remove)(void *context, uint64_t segment);
     /* Delete all that `extents` do not cover. A writer calls this once, when it opens. */
     ev_status (*keep_only)(void *context, const ev_extent *extents, uint64_t count);
-    /* NULL if views cost nothing to hold. Else called with false before the engine takes all its
-     * views anew, and with true when it no longer uses any that it took before that. */
-    ev_status (*renew)(void *context, bool finished);
     /* The one file that holds all segments, for messages; NULL if each has its own. */
     const char *file;
 } ev_device;

@@ -187,7 +187,7 @@ ev_status ev_file_device_open(ev_device *device, const char *folder, ev_backend 
     if (!files) return ev_out_of_memory();
     *files = (file_device){.folder = folder, .backend = backend, .readonly = readonly};
     pthread_mutex_init(&files->mutex, NULL);
-    *device = (ev_device){files, append, view, sync_segments, remove_segment, keep_only, NULL, NULL};
+    *device = (ev_device){files, append, view, sync_segments, remove_segment, keep_only, NULL};
     return EV_OK;
 }
 

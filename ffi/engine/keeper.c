@@ -5,7 +5,6 @@
 #define TURN_NANOSECONDS 400000
 /* The longest that one call waits for compaction to catch up. */
 #define PACE_NANOSECONDS 15000000
-#define CHUNKS_BETWEEN_RENEWALS 64
 
 /* Wait until a turn can append without blocking on the device while it holds the lock. */
 static void await_room(ev_writer *writer)
@@ -86,40 +85,11 @@ static ev_status run_errand(ev_store *store, ev_errand *errand, uint64_t *turn)
     return EV_OK;
 }
 
-static bool renewal_is_due(const ev_store *store)
-{
-    const ev_log *log = &store->log;
-    /* A renewal looks at every chunk, so a large log has them less often. */
-    uint64_t chunks = EV_MIN(CHUNKS_BETWEEN_RENEWALS + log->disk_bytes / EV_CHUNK_BYTES / 16, 1024);
-    return log->device->renew && log->writer.submitted >= store->keeper.renewed_at + chunks;
-}
-
-/* Let the device reuse what old views held on to. */
-ev_status ev_renew_views(ev_store *store, uint64_t *turn)
-{
-    ev_log *log = &store->log;
-    const ev_device *device = log->device;
-    if (!device->renew) return EV_OK;
-    ev_lock_give(&store->lock);
-    ev_status status = device->renew(device->context, false);
-    uint64_t chunks = log->writer.submitted; /* Only these can have older views. */
-    ev_writer_wait(&log->writer, chunks);
-    ev_status resumed = ev_turn_begin(store, turn);
-    EV_TRY(status != EV_OK ? status : resumed);
-    store->keeper.renewed_at = chunks;
-    for (size_t i = 0; i < log->segments.count; i++) {
-        EV_TRY(ev_log_renew_views(log, log->segments.items[i]));
-        EV_TRY(ev_turn_yield_if_over(store, turn));
-    }
-    return device->renew(device->context, true);
-}
-
 static bool has_work(const ev_store *store)
 {
     return store->log.failure.status == EV_OK &&
            (store->checkpoints.count || store->keeper.errand || store->log.unpinned ||
-            (store->scan_pins.count && !store->scans) || ev_compaction_is_due(store) ||
-            renewal_is_due(store));
+            (store->scan_pins.count && !store->scans) || ev_compaction_is_due(store));
 }
 
 /* One of each kind of work, so that none starves another. */
@@ -130,8 +100,7 @@ static ev_status work(ev_store *store, uint64_t *turn)
     /* A caller's errand comes after the checkpoints that it started. */
     if (store->keeper.errand && !store->checkpoints.count)
         EV_TRY(run_errand(store, store->keeper.errand, turn));
-    if (ev_compaction_is_due(store)) EV_TRY(ev_compaction_pass(store, false, turn));
-    return renewal_is_due(store) ? ev_renew_views(store, turn) : EV_OK;
+    return ev_compaction_is_due(store) ? ev_compaction_pass(store, false, turn) : EV_OK;
 }
 
 static void *keep(void *context)

@@ -73,36 +73,11 @@ void ev_log_drop_segment(ev_log *log, ev_segment *segment)
     free(segment);
 }
 
-/* The offset from which a segment's bytes are still in chunks. */
-static uint64_t staged_from(const ev_log *log, const ev_segment *segment)
-{
-    for (uint64_t i = log->writer.reaped; i < log->writer.submitted + !!log->chunk; i++) {
-        const ev_chunk *chunk = &log->writer.chunks[i % EV_CHUNKS];
-        if (chunk->segment == segment) return chunk->offset;
-    }
-    return UINT64_MAX;
-}
-
 bool ev_log_is_staged(const ev_log *log, const ev_segment *segment)
 {
-    return staged_from(log, segment) != UINT64_MAX;
-}
-
-ev_status ev_log_renew_views(ev_log *log, ev_segment *segment)
-{
-    const uint8_t *view = NULL;
-    uint64_t start = 0, bytes = 0, end = staged_from(log, segment);
-    for (size_t i = 0; i < segment->blocks.count && segment->blocks.items[i]->offset < end; i++) {
-        ev_block *block = segment->blocks.items[i];
-        if (block->offset + block->bytes > start + bytes) {
-            start = block->offset;
-            EV_TRY(log->device->view(log->device->context, segment->number, start, &view, &bytes));
-            if (bytes < block->bytes)
-                return ev_fail(EV_CORRUPT, "%s is cut short", ev_log_file(log, segment->number));
-        }
-        ev_block_place(block, view + (block->offset - start));
-    }
-    return EV_OK;
+    for (uint64_t i = log->writer.reaped; i < log->writer.submitted + !!log->chunk; i++)
+        if (log->writer.chunks[i % EV_CHUNKS].segment == segment) return true;
+    return false;
 }
 
 const char *ev_log_file(const ev_log *log, uint64_t segment)

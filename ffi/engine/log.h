@@ -77,8 +77,6 @@ void ev_log_drop_last_block(ev_log *log, ev_segment *segment);
 void ev_log_drop_segment(ev_log *log, ev_segment *segment);
 /* Whether some of a segment is still in chunks. */
 bool ev_log_is_staged(const ev_log *log, const ev_segment *segment);
-/* Take anew the views of those of a segment's blocks that are on the device. */
-ev_status ev_log_renew_views(ev_log *log, ev_segment *segment);
 /* The path of the file that holds a segment, in a buffer of this thread's. */
 const char *ev_log_file(const ev_log *log, uint64_t segment);
 void ev_log_free(ev_log *log);

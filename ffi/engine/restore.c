@@ -55,10 +55,8 @@ static bool names_segment(const ev_head *head, uint64_t number)
 static ev_status read_log(ev_store *store, const ev_head *head)
 {
     ev_log *log = &store->log;
-    const ev_device *device = log->device;
     if (store->head.encoded && memcmp(store->head.id, head->id, sizeof head->id) != 0)
         return ev_fail(EV_REFUSED, "%s now holds another store", store->path);
-    if (device->renew) EV_TRY(device->renew(device->context, false));
     log->stamp = head->id[0];
     log->next_segment = head->next_segment;
     log->next_block = head->next_block;
@@ -136,19 +134,10 @@ static ev_status move_indexes(ev_store *store, const ev_head *head, uint64_t epo
     return EV_OK;
 }
 
-static ev_status renew_views(ev_log *log)
-{
-    if (!log->device->renew) return EV_OK;
-    for (size_t i = 0; i < log->segments.count; i++)
-        EV_TRY(ev_log_renew_views(log, log->segments.items[i]));
-    return log->device->renew(log->device->context, true);
-}
-
 /* Show `version` (NULL: an empty store), and take over `head`. */
 static ev_status adopt(ev_store *store, ev_head *head, const ev_version *version)
 {
     ev_log *log = &store->log;
-    bool is_move = store->head.encoded;
     uint64_t epoch = !store->options.readonly ? EV_NOW : version ? version->epoch : 0;
     /* The old head's pins hold what a reader shows until its indexes have moved. */
     EV_TRY(ev_pin_versions(log, head));
@@ -164,9 +153,8 @@ static ev_status adopt(ev_store *store, ev_head *head, const ev_version *version
     store->next_space = store->head.next_space;
     store->state.version = store->state.version_durable = version ? version->number : 0;
     EV_TRY(ev_spaces_restore(store, version ? version->tallies : NULL, version ? version->tally_count : 0));
-    if (!is_move) return EV_OK;
     EV_EACH_BLOCK (log, block) ev_log_review(log, block);
-    return renew_views(log);
+    return EV_OK;
 }
 
 /* Shut out for good whatever the last writer left uncommitted. */

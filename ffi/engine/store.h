@@ -62,7 +62,7 @@ struct ev_store {
         ev_signal work, progress;
         ev_errand *errand;
         bool is_moving; /* Compaction is in the middle of a segment. */
-        uint64_t pass, stalled_at, renewed_at, doomed_bytes;
+        uint64_t pass, stalled_at, doomed_bytes;
         uint64_t compacted_bytes, checkpoints, checkpoint_nanoseconds;
     } keeper;
 
@@ -172,7 +172,6 @@ void ev_keeper_pace(ev_store *store);
 /* The keeper holds the lock for a turn of well under a millisecond, then lets callers in. */
 ev_status ev_turn_begin(ev_store *store, uint64_t *ends);
 ev_status ev_turn_yield_if_over(ev_store *store, uint64_t *ends);
-ev_status ev_renew_views(ev_store *store, uint64_t *turn);
 
 /* commit.c */
 
