@@ -92,7 +92,7 @@ class LmdbDevice:
             return self._map.view(value.position + offset - start, end - offset)
 
     def _commit(self, change: Callable[[Any], object]) -> None:
-        """Run `change` in a transaction. Nothing points into LMDB's map, so it may grow and move."""
+        """Run `change` in a transaction. Nothing points into LMDB's map, so it may move."""
         while True:
             try:
                 with self._environment.begin(write=True) as transaction:
@@ -176,9 +176,6 @@ class LmdbDevice:
                 os.fsync(folder)
             finally:
                 os.close(folder)
-
-    def renew(self, finished: bool) -> None:
-        """Views cost nothing to hold."""
 
     def _close_files(self) -> None:
         environment, self._environment = self._environment, None
