@@ -13,13 +13,15 @@ from embervault.ps.errors import UnreachableError
 from embervault.ps.partition import Partition
 from embervault.ps.security import FilePath, Security
 from embervault.ps.serving.directory import Addresses, Directory, ModelNotFoundError
-from embervault.ps.serving.failover import Layout, Router
+from embervault.ps.serving.failover import Layout, Router, VersionGoneError
 from embervault.ps.serving.rows import spec_of
 from embervault.ps.wire import Message
 from embervault.storage import batches
 from embervault.storage._settings import check_number
 from embervault.storage.protocol import Combiner, Rows
 from embervault.storage.spec import TableSpec
+
+_NO_TABLES: Mapping[str, Any] = {"tables": ()}
 
 _Result = TypeVar("_Result")
 
@@ -44,14 +46,22 @@ class _Attempt:
 
     version: ServedVersion
 
-    def __init__(self, router: Router, layout: Layout, pin: str | None, deadline: float) -> None:
+    def __init__(
+        self, router: Router, layout: Layout, pin: ServedVersion | None, deadline: float
+    ) -> None:
         self.layout, self.partition = layout, Partition("hash", len(layout.shards))
         self._router, self._pin, self._deadline = router, pin, deadline
 
     def ask(self, requests: Mapping[int, Message]) -> Mapping[int, Message]:
         """With no requests, it asks every shard for nothing, which still finds a version."""
         sent = requests or dict.fromkeys(range(self.partition.shards), Message("pull", _NO_TABLES))
-        replies = self._router.ask(self.layout, sent, self._pin, self._deadline)
+        pin = self._pin
+        try:
+            replies = self._router.ask(self.layout, sent, pin.id if pin else None, self._deadline)
+        except VersionGoneError as error:
+            if pin and error.newest < pin.number:  # It is still to come, so waiting will help.
+                raise UnreachableError(f"{error} yet") from None
+            raise
         fields = next(iter(replies.values())).fields
         self.version = ServedVersion(fields["version"], fields["step"], fields["id"])
         for shard, request in requests.items():
@@ -66,9 +76,6 @@ class _Attempt:
             self._router.directory.refresh()
             self.layout = self.layout._replace(specs=self._router.layout().specs)
         return spec_of(self.layout.specs, name)
-
-
-_NO_TABLES: Mapping[str, Any] = {"tables": ()}
 
 
 class ServedModel:
@@ -110,9 +117,8 @@ class ServedModel:
         return ServedModel(self._router, self.version)
 
     def _call(self, work: Callable[[_Attempt], _Result]) -> _Result:
-        pin = self._pinned.id if self._pinned else None
         return self._router.patiently(
-            lambda layout, deadline: work(_Attempt(self._router, layout, pin, deadline))
+            lambda layout, deadline: work(_Attempt(self._router, layout, self._pinned, deadline))
         )
 
     def _pull(self, arguments: Mapping[str, tuple[Any, ...]]) -> Answer:

@@ -22,6 +22,8 @@ _Result = TypeVar("_Result")
 class VersionGoneError(ClusterError):
     """The replicas no longer hold the version of a snapshot."""
 
+    newest = 0  # the version that the hindmost of them has
+
 
 class Layout(NamedTuple):
     """For each shard, its replicas that are up to date, and then those that are stale."""
@@ -160,10 +162,12 @@ class Router:
                 failures.append(error)
                 continue
             if reply.op == "gone":
-                failures.append(VersionGoneError(f"{node.address} no longer holds that version"))
+                gone = VersionGoneError(f"{node.address} does not hold that version")
+                gone.newest = reply.fields["newest"]
+                failures.append(gone)
                 continue
             try:
                 return checked(reply)
             except (UnreachableError, CorruptionError) as error:
                 failures.append(UnreachableError(f"{node.address}: {error}"))
-        raise min(failures, key=lambda failure: isinstance(failure, VersionGoneError))
+        raise min(failures, key=lambda failure: getattr(failure, "newest", -1))

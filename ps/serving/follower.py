@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 from embervault.ps.serving.rows import ModelRows, Share
 from embervault.storage.pieces import Piece, PieceError
 from embervault.storage.pieces.destination import Destination
-from embervault.storage.pieces.parts import Change, changes_in
+from embervault.storage.pieces.parts import Change, stored_changes
+from embervault.storage.store import Store
 
 POLL_SECONDS = 0.1
 _LOOK_SECONDS = 2.0  # between whole listings, and between attempts at a piece that was refused
@@ -136,7 +138,7 @@ class Follower:
 
     def _follow(self) -> None:
         self._destination.look()
-        if self.generations and not self._superseded():
+        if self.generations and not (self.generations[0].spoiled or self._superseded()):
             self._apply_deltas(self.generations[0])
             return
         base = published_base(self._destination)
@@ -146,7 +148,10 @@ class Follower:
             self.error = None  # It was only waiting for the first piece.
         rows = ModelRows(base, self.share, self._room.scratch, self._room.cache_bytes)
         try:
-            rows.apply(base, self._changes(base))
+            rows.load(self._base_changes(base))
+            if self.generations and self.generations[0].base.id == base.id:
+                # Lookups must not go back in time while spoiled rows are rebuilt.
+                self._apply_deltas(rows)
         except BaseException:
             rows.close()
             raise
@@ -175,20 +180,31 @@ class Follower:
         if current.number > max(self._destination.numbers, default=0):
             raise PieceError(f"piece {current.number} is missing from {self._destination}")
         for piece in self._destination.after(current):
-            rows.apply(piece, self._changes(piece))
+            self._apply(rows, piece)
             self.switches += 1
 
-    def _changes(self, piece: Piece) -> Iterator[Change]:
-        for part in piece.parts:
-            if part.role == "rows":
-                for change in changes_in(self._destination, piece, part):
-                    if self._stopping.is_set():
-                        raise _StoppedError
-                    yield change
+    def _apply(self, rows: ModelRows, piece: Piece) -> None:
+        with ExitStack() as stack:
+            stores = [stack.enter_context(opening) for opening in self._parts(piece)]
+            rows.apply(piece, lambda: (c for store in stores for c in self._changes(store, piece)))
+
+    def _base_changes(self, base: Piece) -> Iterator[Change]:
+        for opening in self._parts(base):
+            with opening as store:
+                yield from self._changes(store, base)
+
+    def _parts(self, piece: Piece) -> list[AbstractContextManager[Store]]:
+        return [self._destination.opening(piece, p) for p in piece.parts if p.role == "rows"]
+
+    def _changes(self, store: Store, piece: Piece) -> Iterator[Change]:
+        for change in stored_changes(store, piece):
+            if self._stopping.is_set():
+                raise _StoppedError
+            yield change
 
     def _tidy(self) -> None:
-        for rows in self.generations[:1]:
-            rows.tidy()
+        if self.generations and not self.generations[0].spoiled:
+            self.generations[0].tidy()
         if len(self.generations) > 1 and self.generations[1].idle:
             self._keep(self.generations[:1])
 

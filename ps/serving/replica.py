@@ -133,7 +133,7 @@ class Replica:
                         facts = {"version": piece.number, "step": piece.step}
                         return ok(*arrays, id=piece.id, held=held, **facts)
                 if version is not None:
-                    return Message("gone")
+                    return Message("gone", {"newest": follower.status()["version"] or 0})
         raise UnreachableError(f"it does not serve shard {share[0]} of {model} now")
 
     def _load(self, root: ModelRoot, model: str, shard: int, plan: list[Any]) -> None:

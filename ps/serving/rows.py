@@ -1,14 +1,14 @@
 """One shard of one model, as a replica holds it: the newest rows, and the way back.
 
-Before a delta touches a row, the row goes into the delta's undo tables. A lookup at a version
-reads the tables and lays the later undos over the result. So a delta is invisible until the
-switch, which copies nothing, and a client can ask every shard for the same recent version.
+A first pass over a delta checks it, and copies the rows that it will replace into undo tables.
+A lookup at a version reads the tables and lays the later undos over the result. So the second pass
+is invisible until the switch, and a client can ask every shard for the same recent version.
 """
 
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from embervault.ps.partition import Partition
 from embervault.ps.wire import check_call_size
+from embervault.storage.machine import default_cache_bytes
 from embervault.storage.pieces import Piece
 from embervault.storage.pieces.parts import ID_SET, Change, add_ids, scratch_store
 from embervault.storage.protocol import Ids, TableLike
@@ -65,8 +66,28 @@ def spec_of(specs: Mapping[str, TableSpec], name: str) -> TableSpec:
     return specs[name]
 
 
+class _Scratch:
+    """A store that nobody will open again."""
+
+    def __init__(self, stack: ExitStack, folder: Path | None, cache_bytes: int) -> None:
+        path = tempfile.TemporaryDirectory(prefix="embervault-replica-", dir=folder)
+        self.store = stack.enter_context(
+            scratch_store(Path(stack.enter_context(path)), cache_bytes)
+        )
+        self._written_bytes = 0
+
+    def reclaim(self) -> None:
+        """Rows reach the disk only if the cache is too small; then commits let the log shrink."""
+        if self.store.stats().written_bytes > self._written_bytes:
+            self.store.checkpoint().wait()
+            self._written_bytes = self.store.stats().written_bytes
+
+
 class ModelRows:
-    """A base and its deltas. One thread applies pieces; any number look up."""
+    """A base and its deltas. One thread applies pieces; any number look up.
+
+    If `spoiled`, a delta failed half way: the versions still read right, but none can follow.
+    """
 
     def __init__(
         self, base: Piece, share: Share, scratch: Path | None, cache_bytes: int | None
@@ -74,18 +95,18 @@ class ModelRows:
         self.base, self.specs = base, base.tables
         self.rows: dict[str, int] = {}
         self.versions: tuple[Piece, ...] = ()
+        self.sharded, self.spoiled = share.shards > 1, False
         self._share, self._partition = share, Partition("hash", share.shards)
-        self.sharded = share.shards > 1
         self._lock = threading.Lock()
         self._held: list[_Held] = []
-        self._written_bytes = 0
+        cache_bytes = default_cache_bytes() if cache_bytes is None else cache_bytes
         with ExitStack() as stack:
-            folder = tempfile.TemporaryDirectory(prefix="embervault-replica-", dir=scratch)
-            path = Path(stack.enter_context(folder))
-            self._store = stack.enter_context(scratch_store(path, cache_bytes))
+            # Two stores, so that no lookup waits while an undo takes fresh memory.
+            self._undos = _Scratch(stack, scratch, cache_bytes // 8)
+            self._newest = _Scratch(stack, scratch, cache_bytes - cache_bytes // 8)
             # With the seed fixed, an undo table gives the same unseen rows as its own table.
             self._tables = {
-                name: self._store.open_table(str(index), spec.with_seed(spec.seed(name)))
+                name: self._newest.store.open_table(str(index), spec.with_seed(spec.seed(name)))
                 for index, (name, spec) in enumerate(self.specs.items())
             }
             self._resources = stack.pop_all()
@@ -118,55 +139,59 @@ class ModelRows:
                 result[hit] = getattr(undo.before, method)(ids[hit])
         return result
 
-    def apply(self, piece: Piece, changes: Iterable[Change]) -> None:
-        """Switch to `piece`. If this raises, lookups and the next `apply` see none of it."""
-        self._roll_back()
-        for change in changes:
-            name, ids, records = change
-            if self.sharded:
-                own = self._partition.owners(ids) == self._share.shard
-                ids, records = ids[own], None if records is None else records.compress(own)
-            if not self._held:
-                Change(name, ids, records).apply(self._tables[name])
-                continue
+    def load(self, changes: Iterable[Change]) -> None:
+        """Fill the tables from the base."""
+        for change in map(self._own, changes):
+            change.apply(self._tables[change.table])
+        self._switch(self.base)
+
+    def apply(self, piece: Piece, read: Callable[[], Iterable[Change]]) -> None:
+        """Switch to a delta, which is read twice. If this raises, lookups see none of it."""
+        undos: dict[str, _Undo] = {}
+        try:
+            for change in self._chunks(read()):
+                self._save(change, undos)
+        except BaseException:
+            self._drop(undos)
+            raise
+        self._held[-1].undos, self.spoiled = undos, True
+        for change in self._chunks(read()):
+            with self._lock:
+                change.apply(self._tables[change.table])
+        self.spoiled = False
+        self._switch(piece)
+
+    def _own(self, change: Change) -> Change:
+        if not self.sharded:
+            return change
+        name, ids, records = change
+        own = self._partition.owners(ids) == self._share.shard
+        return Change(name, ids[own], None if records is None else records.compress(own))
+
+    def _chunks(self, changes: Iterable[Change]) -> Iterator[Change]:
+        for name, ids, records in map(self._own, changes):
             size = max(256, _CHUNK_BYTES // self.specs[name].record_dtype.itemsize)
-            for at in range(0, len(ids), size):
-                some = slice(at, at + size)
-                self._change(Change(name, ids[some], None if records is None else records[some]))
+            for some in (slice(at, at + size) for at in range(0, len(ids), size)):
+                yield Change(name, ids[some], None if records is None else records[some])
+                time.sleep(0)  # A lookup that waits for the core or the lock goes first.
+
+    def _save(self, change: Change, undos: dict[str, _Undo]) -> None:
+        table, store = self._tables[change.table], self._undos.store
+        if change.table not in undos:
+            label = f"{table.name}@{self._held[-1].piece.number}"
+            touched = store.open_table(f"{label}-ids", ID_SET)
+            undos[change.table] = _Undo(touched, store.open_table(label, table.spec))
+        touched, before = undos[change.table]
+        before.assign_records(*table.pull_records(change.ids))
+        add_ids(touched, change.ids)
+
+    def _switch(self, piece: Piece) -> None:
         self.rows = {name: len(table) for name, table in self._tables.items()}
         with self._lock:
-            if self._held:
-                self._held[-1].used = time.monotonic()
+            self.touch()
             self._held.append(_Held(piece))
             self.versions = (*self.versions, piece)
         self.tidy()
-
-    def _change(self, change: Change) -> None:
-        name, ids, _ = change
-        table, undos = self._tables[name], self._held[-1].undos
-        if name not in undos:
-            label = f"{table.name}@{self._held[-1].piece.number}"
-            touched = self._store.open_table(f"{label}-ids", ID_SET)
-            undos[name] = _Undo(touched, self._store.open_table(label, table.spec))
-        # Until the table changes, these two writes make no difference to any lookup.
-        undos[name].before.assign_records(*table.pull_records(ids))
-        add_ids(undos[name].touched, ids)
-        with self._lock:
-            change.apply(table)
-
-    def _roll_back(self) -> None:
-        """Take back what a delta that failed half way had done."""
-        if not self._held:
-            return
-        undos = self._held[-1].undos
-        for name, undo in list(undos.items()):
-            for ids, _ in undo.touched.scan_records():
-                with self._lock:
-                    self._tables[name].delete(ids)
-                    self._tables[name].assign_records(*undo.before.pull_records(ids))
-            with self._lock:
-                del undos[name]
-            self._drop({name: undo})
 
     def tidy(self) -> None:
         """Let old versions go, and reclaim the space of what was replaced."""
@@ -175,10 +200,8 @@ class ModelRows:
                 gone = self._held.pop(0)
                 self.versions = self.versions[1:]
             self._drop(gone.undos)
-        # Rows reach the disk only when the cache is too small; then commits let the log shrink.
-        if self._store.stats().written_bytes > self._written_bytes:
-            self._store.checkpoint().wait()
-            self._written_bytes = self._store.stats().written_bytes
+        self._newest.reclaim()
+        self._undos.reclaim()
 
     @property
     def idle(self) -> bool:
@@ -187,7 +210,8 @@ class ModelRows:
 
     def touch(self) -> None:
         """Count the newest version as just used."""
-        self._held[-1].used = time.monotonic()
+        for held in self._held[-1:]:
+            held.used = time.monotonic()
 
     @staticmethod
     def _idle(held: _Held) -> bool:
@@ -196,7 +220,7 @@ class ModelRows:
     def _drop(self, undos: Mapping[str, _Undo]) -> None:
         for undo in undos.values():
             for table in undo:
-                self._store.drop(table.name)
+                self._undos.store.drop(table.name)
 
     def close(self) -> None:
         """Free the memory and the scratch folder. Lookups find no version after this."""

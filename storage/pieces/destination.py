@@ -142,6 +142,8 @@ class Destination:
                     if store.attachments.get(STAMP) != piece.stamp(part.folder):
                         raise CorruptionError(f"{part.folder} belongs to another piece")
                     yield store
+            except PieceError:
+                raise  # It has its name from another part that is open too.
             except CorruptionError as error:
                 fault = str(error).replace(str(path), part.folder)
                 raise PieceError(f"{self.name(piece)} is damaged: {fault}") from error

@@ -134,7 +134,9 @@ class PartWriter(ExitStack):
 
     def end_shard(self, state: StoreLike | None = None) -> None:
         """Move on to the next shard. The last part of this one also holds all else of `state`."""
-        if self._store is not None or state is not None:
+        # Even a base with no rows is a store.
+        needed = self._piece.parent is None and self._role == "rows" and not self.parts
+        if self._store is not None or state is not None or needed:
             self._end_part(state)
         self._shard += 1
 

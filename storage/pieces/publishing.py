@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -138,10 +139,10 @@ class Publisher:
             except PieceError as error:
                 reason = str(error)
                 self._baseline.catch_up(self._destination, [], marked)
-            return sender.send(reason, lambda *plan: self._write(sender, *plan, progress))
+            return sender.send(reason, partial(self._write, sender, progress))
 
     def _write(
-        self, sender: Sender, piece: Piece, since: Sequence[int | None], progress: Progress | None
+        self, sender: Sender, progress: Progress | None, piece: Piece, since: Sequence[int | None]
     ) -> list[PartWriter]:
         source, baselines = sender.source, self._baseline.tables
         chosen = [Selection(self._filters, source, *table) for table in piece.tables.items()]

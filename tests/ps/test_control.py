@@ -1,9 +1,11 @@
 import re
+import ssl
 from contextlib import ExitStack, closing
 
 import httpx
 import numpy as np
 import pytest
+from support.cluster import make_certificate
 from support.pieces import eventually, manifest
 from support.serving import IDS, Trainer
 
@@ -34,7 +36,9 @@ class Setup(ExitStack):
     def start_controller(self):
         controller = Controller(self.addresses, self.root, security=self.security)
         self.controller = self.enter_context(controller)
-        self.http = self.enter_context(httpx.Client(base_url=controller.url, trust_env=False))
+        trusted = ssl.create_default_context(cafile=self.security.ca) if self.security else False
+        client = httpx.Client(base_url=controller.url, trust_env=False, verify=trusted)
+        self.http = self.enter_context(client)
 
     def load(self, **body):
         reply = self.http.post("/models", json={"url": "a/model", **body})
@@ -214,8 +218,10 @@ def test_the_openapi_page_needs_no_other_site(loaded):
     }
 
 
-def test_the_token_guards_both_hops(tmp_path):
-    with Setup(tmp_path, 1, Security("t" * 16)) as setup:
+def test_tls_and_the_token_guard_both_hops(tmp_path):
+    cert, key = make_certificate(tmp_path / "tls", "127.0.0.1")
+    with Setup(tmp_path, 1, Security("t" * 16, cert, key, cert)) as setup:
+        assert setup.controller.url.startswith("https://")
         assert setup.http.get("/nodes").status_code == 401
         assert setup.http.get("/nodes", headers={"authorization": "Bearer no"}).status_code == 401
         setup.http.headers["authorization"] = f"Bearer {'t' * 16}"

@@ -143,6 +143,17 @@ def test_a_snapshot_keeps_its_version_until_that_is_gone(trainer, serve, client,
         eventually(lambda: trainer.check(snapshot) != 1)
 
 
+def test_a_snapshot_waits_for_a_replica_that_is_behind(trainer, serve, client, tmp_path):
+    mirror(trainer.url, tmp_path / "late", 1)
+    trainer.publish()
+    quick, late = serve(trainer.url), serve(tmp_path / "late")
+    model = client([quick, late])
+    snapshot = eventually(lambda: (view := model.snapshot()).version.number == 2 and view)
+    quick.close()
+    threading.Timer(0.1, mirror, (trainer.url, tmp_path / "late", 2)).start()
+    assert trainer.check(snapshot) == 2
+
+
 @pytest.mark.parametrize("breakage", BREAKAGES)
 def test_a_bad_delta_is_refused_by_name(trainer, serve, client, tmp_path, stack, breakage):
     other = stack.enter_context(closing(Trainer(tmp_path / "other")))
@@ -174,9 +185,7 @@ def test_a_bad_delta_is_refused_by_name(trainer, serve, client, tmp_path, stack,
     eventually(lambda: is_healthy(newcomer.address))
 
 
-def test_half_a_delta_is_never_seen_and_is_taken_back(
-    trainer, serve, client, tmp_path, monkeypatch
-):
+def test_half_a_delta_is_never_seen(trainer, serve, client, tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "PART_BYTES", 1)
     url = tmp_path / "followed"
     mirror(trainer.url, url, 1)
@@ -195,6 +204,26 @@ def test_half_a_delta_is_never_seen_and_is_taken_back(
     trainer.store.checkpoint().wait()
     trainer.published[2] = trainer.store.pull_many(trainer.wanted)
     assert publish(trainer.store, url).kind == "delta"
+    eventually(lambda: trainer.check(model) == 2)
+
+
+def test_a_failure_in_mid_switch_shows_nothing_and_heals(trainer, serve, client, monkeypatch):
+    replica = serve(trainer.url)
+    model = client([replica])
+    apply, applied, mended = parts.Change.apply, [], threading.Event()
+
+    def fail_after_one(change, table):
+        if threading.current_thread().name == "embervault-follower" and not mended.is_set():
+            if applied:
+                raise StorageError("No space left on device")
+            applied.append(change)
+        apply(change, table)
+
+    monkeypatch.setattr(parts.Change, "apply", fail_after_one)
+    trainer.publish()
+    assert "No space" in eventually(lambda: status(replica)["error"])
+    assert trainer.check(model) == 1
+    mended.set()
     eventually(lambda: trainer.check(model) == 2)
 
 
@@ -225,13 +254,13 @@ def test_healthy_only_once_caught_up(trainer, serve, client, tmp_path, monkeypat
         trainer.publish()
     replica = serve(tmp_path / "later")
     assert "holds no" in eventually(lambda: status(replica)["error"])
-    may_go_on, read = threading.Event(), follower.changes_in
+    may_go_on, read = threading.Event(), follower.stored_changes
 
-    def slowly(destination, piece, part):
+    def slowly(store, piece):
         assert piece.number < 4 or may_go_on.wait(30)
-        return read(destination, piece, part)
+        return read(store, piece)
 
-    monkeypatch.setattr(follower, "changes_in", slowly)
+    monkeypatch.setattr(follower, "stored_changes", slowly)
     trainer.url.rename(tmp_path / "later")
     reaches(replica, 3)
     assert not is_healthy(replica.address)

@@ -1,5 +1,4 @@
 import dataclasses
-import os
 import shutil
 
 import numpy as np
@@ -163,7 +162,7 @@ def test_a_broken_piece_is_named_and_harms_no_other(store, url, restored, tmp_pa
     damage(url, 3, tmp_path / "foreign")
     with pytest.raises(PieceError, match=rf"[34] \(.*{words}.*earlier backup is version {good[0]}"):
         restored()
-    assert sorted(os.listdir(tmp_path)) == ["backups", "foreign", "other", "store"]
+    assert sorted(p.name for p in tmp_path.iterdir()) == ["backups", "foreign", "other", "store"]
     assert restored(version=good[0]) == good[1]
     # Only reading every row would find damage that leaves the sizes as they were.
     assert backup(store, url, full=breakage in ("zeroed", "foreign files")).kind == "base"
@@ -205,7 +204,7 @@ def test_a_backup_that_fails_leaves_the_last_one_whole(store, url, restored, mon
     assert restored() == good
     assert backup(store, url).kind == "delta"
     assert restored() == whole_state(store)
-    assert len(os.listdir(url)) == 4
+    assert len([*url.iterdir()]) == 4
 
 
 def test_of_two_racing_backups_one_wins(store, url, restored):
@@ -229,7 +228,7 @@ def test_keep_deletes_whole_old_chains_and_nothing_else(store, url, restored):
         train(store, [number])
         backup(store, url, full=number % 2 == 0, keep=2)
     assert [piece.number for piece in list_pieces(url)] == [3, 4, 5, 6]
-    assert len(os.listdir(url)) == 9
+    assert len([*url.iterdir()]) == 9
     assert restored() == whole_state(store)
 
 

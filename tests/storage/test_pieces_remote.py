@@ -1,12 +1,16 @@
 """Pieces at URLs: an S3 mock on loopback, and fsspec's memory filesystem."""
 
 import secrets
+from contextlib import closing
 
+import fsspec
 import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
-from support.pieces import new_store, train, weights, whole_state
+from support.pieces import eventually, new_store, train, weights, whole_state
+from support.serving import Trainer
 
+from embervault.ps.serving import Replica, connect_replicas
 from embervault.storage import Lifecycle, StorageError, Store
 from embervault.storage.pieces import Filters, PieceError, backup, list_pieces, publish, restore
 
@@ -95,6 +99,19 @@ def test_of_two_racing_uploads_one_wins(store, place):
             store, url, progress=lambda _: rivals.append(backup(store, url, **options)), **options
         )
     assert list_pieces(url, **options) == rivals
+
+
+def test_a_replica_follows_s3(s3_options, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3_options)
+    url = "s3://bucket/followed"
+    with (
+        closing(Trainer(tmp_path, url)) as trainer,
+        Replica(url) as replica,
+        connect_replicas(replica.address) as model,
+    ):
+        for base in False, True, False:
+            number = trainer.publish(base=base).number
+            eventually(lambda number=number: trainer.check(model) == number)
 
 
 def test_an_unknown_protocol_is_named(store):

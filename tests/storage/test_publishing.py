@@ -67,6 +67,14 @@ def test_a_row_deleted_between_two_deltas_is_gone(store, url, replayed):
     assert list(replayed()["items"]) == [2]
 
 
+def test_pieces_may_be_empty(store, url, replayed):
+    store.table("items", 2)
+    for kind in "base", "delta":
+        store.checkpoint().wait()
+        assert publish(store, url).kind == kind
+        assert replayed() == {"items": {}}
+
+
 def test_lost_history_gives_a_new_base(store, url, replayed):
     train(store, [1, 2])
     publish(store, url)
