@@ -35,6 +35,7 @@ def imported(tmp_path, name, *options, text=None):
         ("a.csv", f"{BIG},0.5,-1.25\n-7,2,3"),
         ("a.CSV", f"\ufeffMy vectors\r\n\r\nID;X;Y\r\n{BIG};0,5;-1,25\r\n;;\r\n-7;2;3\r\n"),
         ("a.csv", f",item_id,0,1\n0,{BIG},0.5,-1.25\n1,-7,2,3\n"),
+        ("a.csv", f"id,Remarks,x,y\n{BIG},fine,0.5,-1.25\n-7,,2,3\n"),
         ("a.csv", f",0,1\n{BIG},0.5,-1.25\n-7,2,3\n"),
         ("a.csv", f"e1,e0,id\n-1.25,0.5,{BIG}\n3,2,-7\n"),
         ("a.tsv", f'"id"\t"x"\t"y"\n"{BIG}"\t 5e-1\t-1.25\n{2**64 - 7}\t2\t3\n'),
@@ -103,6 +104,15 @@ def test_binary_vectors_with_line_breaks(tmp_path):
     )
     (tmp_path / "a.bin").write_bytes(data)
     assert imported(tmp_path, "a.bin")[int(hash_text(["b"])[0])] == [2, 3]
+
+
+def test_a_word_is_hashed_as_it_is_spelled(tmp_path):
+    (tmp_path / "a.txt").write_text("caf\u00e9 1\ncafe\u0301 2\n", encoding="utf-8")
+    assert (
+        "line 2: 'cafe\\u0301' is not in"
+        in run("import", tmp_path / "s", "t", tmp_path / "a.txt").err
+    )
+    assert weights_at(tmp_path / "s", "t")[int(hash_text(["cafe\u0301"])[0])] == [2]
 
 
 def test_glove_words_with_spaces(tmp_path):

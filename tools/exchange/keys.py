@@ -1,6 +1,8 @@
 """Turning a file's keys, which are ids or words, into ids."""
 
 import re
+import unicodedata
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +42,7 @@ class KeyReader:
         self._guessed = self._kind == "auto"
         self._exact = options.exact_ids
         self._lost_digits = 0
+        self._decomposed = False
         self._rounded: ValueError | None = None
 
     def read(self, chunk: Chunk, column: int) -> tuple[Ids, list[str] | None]:
@@ -56,12 +59,21 @@ class KeyReader:
         if (row := first_true(pc.equal(text, ""))) is not None:
             raise chunk.cell_error(row, column, "not a word")
         words = text.to_pylist()
+        self._note_decomposed(chunk, words)
         return hash_text(words, self._options.salt), words
 
     def finish(self) -> None:
         """Refuse a file whose long ids all end in zeros. One such digit may be chance."""
         if self._rounded and not self._exact and self._lost_digits > 1:
             raise self._rounded
+
+    def _note_decomposed(self, chunk: Chunk, words: list[str]) -> None:
+        """Vocabularies hold both spellings as different words, so they are not merged."""
+        if not self._decomposed and not unicodedata.is_normalized("NFC", " ".join(words)):
+            self._decomposed = True
+            row = next(i for i, w in enumerate(words) if not unicodedata.is_normalized("NFC", w))
+            reason = f"{words[row]!a} is not in Unicode's composed form (NFC), so has another id"
+            warnings.warn(str(chunk.error(row, reason)), stacklevel=1)
 
     def _ids(self, chunk: Chunk, column: int) -> Ids:
         try:

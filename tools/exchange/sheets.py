@@ -96,7 +96,10 @@ def _value_columns(sheet: Sheet, others: list[int], array: str | None) -> list[i
             raise ValueError(f"{sheet.path} has no numbered columns such as {array}_0")
         return chosen
     prefix, largest = max(groups.items(), key=lambda group: len(group[1]), default=("", []))
-    if len(largest) < 2 or not sheet.header:
+    if not sheet.header:
+        return others
+    others = _without_text(sheet, others, largest if len(largest) > 1 else [])
+    if len(largest) < 2:
         return others
     if extra := [sheet.names[column] for column in others if column not in largest]:
         raise ValueError(
@@ -104,6 +107,22 @@ def _value_columns(sheet: Sheet, others: list[int], array: str | None) -> list[i
             f"{sheet.names[largest[-1]]}; remove it, or pass --array {prefix!r} to take only those"
         )
     return largest
+
+
+def _without_text(sheet: Sheet, columns: list[int], numbered: list[int]) -> list[int]:
+    """A column of remarks, with no number at its top, is no part of the vectors."""
+    if (first := next(sheet.chunks(), None)) is None:
+        return columns
+    kept = []
+    for column in columns:
+        if column in numbered or any(map(is_number, first.text(column).to_pylist())):
+            kept.append(column)
+        else:
+            name = sheet.names[column]
+            warnings.warn(
+                f"{sheet.path}: skipped the column {name}, which has no numbers", stacklevel=1
+            )
+    return kept
 
 
 def _numbered_groups(sheet: Sheet, columns: list[int]) -> dict[str, list[int]]:

@@ -26,6 +26,7 @@ class Histogram:
     edges: NDArray[np.float64]
     counts: NDArray[np.intp]
     beyond: int
+    logarithmic: bool
     median: float
     high: float  # the 99th percentile
 
@@ -58,8 +59,12 @@ def _histogram(lengths: NDArray[np.float32]) -> Histogram | None:
     quantiles = 0, 0.5, 0.99, _SHOWN_QUANTILE
     low, median, high, end = np.quantile(lengths, quantiles, method="higher", overwrite_input=True)
     low, end = float(low), max(float(end), float(low) * 1.01 or 1.0)
-    counts, edges = np.histogram(lengths, np.linspace(low, end, _BINS + 1))
-    return Histogram(edges, counts, len(lengths) - int(counts.sum()), float(median), float(high))
+    # Trained norms often have a long tail, which a linear axis would spend all its width on.
+    logarithmic = low > 0 and end > 5 * float(median)
+    edges = (np.geomspace if logarithmic else np.linspace)(low, end, _BINS + 1)
+    counts, _ = np.histogram(lengths, edges)
+    beyond = len(lengths) - int(counts.sum())
+    return Histogram(edges, counts, beyond, logarithmic, float(median), float(high))
 
 
 def table_figures(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from embervault.tools.console import safe
 
-_WIDTH, _HEIGHT = 480, 200
-_LEFT, _TOP, _BOTTOM, _RIGHT = 48, 10, 24, 14
+_HEIGHT = 190
+_LEFT, _TOP, _BOTTOM, _RIGHT = 44, 10, 24, 14
 _BAR_WIDTH_MAX = 56
 
 
@@ -61,20 +61,25 @@ def _ticks(top: float, whole: bool) -> list[float]:
     return [step * i for i in range(math.ceil((top or 1) / step) + 1)]
 
 
-def bar_chart(title: str, bars: Sequence[Bar], *, touching: bool = False) -> Html:
+def figure(value: float) -> str:
+    """A number for a table: four digits, and no exponent for thousands."""
+    return f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
+
+
+def bar_chart(title: str, bars: Sequence[Bar], *, touching: bool = False, span: int = 330) -> Html:
     """Upright bars from zero. Bars that are `touching` are bins, labelled at their left edge."""
     whole = all(isinstance(part, int) for bar in bars for part in bar.parts)
     totals = [sum(bar.parts) for bar in bars]
     ticks = _ticks(max(filter(math.isfinite, totals), default=0), whole)
-    floor, slot = _HEIGHT - _BOTTOM, (_WIDTH - _LEFT - _RIGHT) / len(bars)
+    floor, slot = _HEIGHT - _BOTTOM, (span - _LEFT - _RIGHT) / len(bars)
     scale = (floor - _TOP) / ticks[-1]
     width = slot - 1 if touching else min(slot * 0.7, _BAR_WIDTH_MAX)
     shapes = []
     for tick in ticks:
         y = round(floor - tick * scale, 1)
-        shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y, y2=y))
+        shapes.append(tag("line", x1=_LEFT, x2=span - _RIGHT, y1=y, y2=y))
         shapes.append(tag("text", short(tick), x=_LEFT - 6, y=y + 4, text_anchor="end"))
-    every = math.ceil(len(bars) / (5 if touching else 13))
+    every = math.ceil(len(bars) / (5 if touching else span // 40))
     for i, bar in enumerate(bars):
         x, y = round(_LEFT + slot * (i + 0.5) - width / 2, 1), float(floor)
         stack = [tag("title", bar.tip)]
@@ -87,7 +92,7 @@ def bar_chart(title: str, bars: Sequence[Bar], *, touching: bool = False) -> Htm
         if i % every == 0:
             at = x if touching else round(x + width / 2, 1)
             shapes.append(tag("text", bar.label, x=at, y=_HEIGHT - 6, text_anchor="middle"))
-    return tag("svg", *shapes, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
+    return tag("svg", *shapes, viewBox=f"0 0 {span} {_HEIGHT}", role="img", aria_label=title)
 
 
 def legend(labels: Iterable[object]) -> Html:

@@ -9,7 +9,17 @@ from embervault.tools.diffing import Ranked
 from embervault.tools.inspecting import Inspection, TableInfo, describe
 from embervault.tools.output import new_file
 from embervault.tools.report.figures import Drift, Histogram, TableFigures, table_figures
-from embervault.tools.report.markup import Bar, Html, bar_chart, card, grid, legend, shares, tag
+from embervault.tools.report.markup import (
+    Bar,
+    Html,
+    bar_chart,
+    card,
+    figure,
+    grid,
+    legend,
+    shares,
+    tag,
+)
 from embervault.tools.report.style import STYLE
 from embervault.tools.stores import FilePath, Location, VersionKey, catalog_of, find_folders
 from embervault.tools.streams import Progress, no_progress, part_of
@@ -57,14 +67,14 @@ def _growth(store: Inspection) -> Html:
         for v in store.versions
     ]
     caption = "Rows in each kept version"
-    return card("Growth", caption, bar_chart(caption, bars), legend(groups))
+    return card("Growth", caption, bar_chart(caption, bars, span=520), legend(groups))
 
 
 def _disk_use(store: Inspection) -> Html:
     rows = min(sum(table.live_bytes for table in store.tables.values()), store.live_bytes)
     parts = {
         f"Rows of version {store.version}": rows,
-        "Other versions, attachments, checksums": store.live_bytes - rows,
+        "Other versions and metadata": store.live_bytes - rows,
         "Dead: compact reclaims it": store.dead_bytes,
     }
     lines = [
@@ -124,15 +134,17 @@ def _norms(histogram: Histogram | None) -> Html:
         for low, high, count in zip(edges[:-1], edges[1:], histogram.counts.tolist(), strict=True)
     ]
     caption = f"Median {histogram.median:.3g}, 99th percentile {histogram.high:.3g}"
+    notes = ["Log scale."] if histogram.logarithmic else []
     if histogram.beyond:
-        caption += f"; {counted(histogram.beyond, 'row')} past {edges[-1]:.3g} not drawn"
-    return card("Rows by norm", caption, bar_chart("Rows by norm", bars, touching=True))
+        notes.append(f"Not drawn: {counted(histogram.beyond, 'row')} past {edges[-1]:.3g}.")
+    chart = bar_chart("Rows by norm", bars, touching=True)
+    return card("Rows by norm", caption, chart, tag("p", " ".join(notes), class_="muted note"))
 
 
 def _drift(steps: Sequence[Drift]) -> list[Html]:
     if not steps:
         return [card("Drift", "It takes two kept versions to show how rows move.")]
-    caption = "Mean distance moved by changed rows, since the version before"
+    caption = "Mean distance moved by changed rows"
     bars = [Bar(f"v{s.version}", [s.mean_distance], f"{s.mean_distance:.4g}") for s in steps]
     kinds = "added", "changed", "deleted"
     changes = [
@@ -154,7 +166,7 @@ def _ranking(title: str, caption: str, measure: str, rows: Sequence[Ranked]) -> 
     if not rows:
         return card(title, caption, tag("p", "None."))
     key = "Word" if any(row.word for row in rows) else "Id"
-    lines = [(tag("span", r.word or r.id, title=f"id {r.id}"), f"{r.value:,.4g}") for r in rows]
+    lines = [(tag("span", r.word or r.id, title=f"id {r.id}"), figure(r.value)) for r in rows]
     return card(title, caption, grid((key, measure), lines))
 
 

@@ -14,7 +14,7 @@ body { margin: 0 auto; max-width: 1120px; padding: 28px 20px 48px; background: v
 h1 { margin: 0; font-size: 26px } h2 { margin: 32px 0 12px; font-size: 18px }
 h3 { margin: 0; font-size: 14px } p { margin: 2px 0 10px } a { color: var(--link) }
 h1, p, summary, li { overflow-wrap: anywhere }
-.muted { color: var(--muted) }
+.muted { color: var(--muted) } .note { margin: 8px 0 0 }
 .tiles, .cards { display: grid; gap: 12px; margin: 12px 0 }
 .tiles { grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); margin-top: 18px }
 .cards { grid-template-columns: repeat(auto-fit, minmax(min(310px, 100%), 1fr)) }
@@ -29,7 +29,7 @@ th { color: var(--muted); font-weight: 500 } td { border-top: 1px solid var(--ru
 .text { text-align: left; max-width: 22em; overflow: hidden; text-overflow: ellipsis }
 .number { text-align: right }
 svg { display: block; width: 100%; max-width: 620px }
-svg line { stroke: var(--rule) } svg text { fill: var(--muted); font-size: 12px }
+svg line { stroke: var(--rule) } svg text { fill: var(--muted); font-size: 11.5px }
 svg rect { fill: var(--series) } svg g:hover { opacity: .75 }
 i { background: var(--series); print-color-adjust: exact }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 16px; margin: 8px 0 0; padding: 0;
