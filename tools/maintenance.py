@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from embervault.storage import Version
+from embervault.storage._settings import check_integer
 from embervault.tools.stores import Location, VersionKey, find_table, read_catalog, writing
 from embervault.tools.streams import Progress, no_progress
 
@@ -34,11 +35,16 @@ def revert_store(location: Location, version: VersionKey) -> Version:
 
 
 def compact_store(location: Location, *, keep: int | None = None) -> Compaction:
-    """Reclaim dead bytes. With `keep`, first let go all but that many unnamed versions."""
+    """Reclaim dead bytes. With `keep`, first drop all but that many unnamed versions.
+
+    Versions go only when a newer one is durable, so dropping any adds a copy of the newest.
+    """
     before = read_catalog(location)
-    with writing(location, keep) as store:
-        if keep is not None and sum(cut.name is None for cut in before.cuts) > keep:
-            store.checkpoint().wait()  # Versions go only when a newer one is durable.
+    if keep is not None and check_integer("keep", keep, 1) >= sum(not c.name for c in before.cuts):
+        keep = None
+    with writing(location, keep and keep + 1) as store:
+        if keep:
+            store.checkpoint().wait()
         store.compact()
     after = read_catalog(location)
     sizes = (sum(summary.disk_bytes for summary in c.summaries) for c in (before, after))

@@ -7,12 +7,13 @@ from pathlib import Path
 from embervault.ps.cuts import STAMP, Cut, Holding, Stamp, common_cuts, identify
 from embervault.ps.errors import ClusterError
 from embervault.storage import CorruptionError, Store
-from embervault.storage.summary import VersionSummary
+from embervault.storage.folder import head_of
+from embervault.storage.summary import VersionSummary, summary_of
 
 
 @dataclass(frozen=True)
 class Survey:
-    """`folders` are those that open, by position. `cuts` are the versions that all of them hold.
+    """`folders` are those that can be read, by position. `cuts` are the versions that all hold.
 
     `stamp` describes the cluster, if the folders belong to one.
     """
@@ -21,7 +22,7 @@ class Survey:
     unreadable: list[Path]
     cuts: list[Cut]
     stamp: Stamp | None
-    missing: list[int]  # the positions of a cluster for which no folder opens
+    missing: list[int]  # the positions of a cluster for which no folder can be read
 
 
 def _stamp(folder: Path, version: VersionSummary) -> Stamp | None:
@@ -37,11 +38,13 @@ def _stamp(folder: Path, version: VersionSummary) -> Stamp | None:
 
 def _holding(folder: Path) -> Holding | None:
     try:
-        with Store(folder, readonly=True, salvage=True) as store:
-            summary = store.summary()
+        summary = summary_of(head_of(folder, salvage=True), folder)
+        versions = [(kept, _stamp(folder, kept)) for kept in summary.versions]
+        if any(STAMP in kept.attachments and not stamp for kept, stamp in versions):
+            Store(folder, readonly=True, salvage=True).close()  # Is all of the shard lost?
     except CorruptionError:
         return None
-    return Holding(str(folder), summary.id, [(v, _stamp(folder, v)) for v in summary.versions])
+    return Holding(str(folder), summary.id, versions)
 
 
 def _restamped(holding: Holding, by_step: dict[int, Stamp]) -> Holding:

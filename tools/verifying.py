@@ -28,7 +28,8 @@ def _damage(found: Survey, reports: dict[Path, Report]) -> Iterator[Damage]:
             hit = every
             if folder in found.folders:
                 shard = found.folders.index(folder)
-                hit = [cut.version for cut in found.cuts if cut.local[shard] in damage.versions]
+                if report.bytes_checked or damage.versions:  # Otherwise it did not even open.
+                    hit = [c.version for c in found.cuts if c.local[shard] in damage.versions]
             yield replace(damage, file=str(folder / damage.file), versions=hit)
     if found.missing:
         reason = f"no readable folder holds shard {some(found.missing)}"

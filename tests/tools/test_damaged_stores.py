@@ -184,3 +184,12 @@ def test_unrelated_stores_are_not_checked_as_one(store, cluster, tmp_path):
     other = trained_store(tmp_path / "other")
     for folders in [store, other], [cluster, store]:
         assert run("verify", *folders).code == 4
+
+
+def test_a_shard_on_lmdb_that_has_lost_its_file(store, tmp_path):
+    reshard_store(store, tmp_path / "cluster", 2, backend="lmdb")
+    kept = weights_at(tmp_path / "cluster" / "shard-0", "items")
+    (lost := tmp_path / "cluster" / "shard-1" / "data.mdb").unlink()
+    report = verify_store(tmp_path / "cluster")
+    assert (report.damage[0].file, report.whole_versions) == (str(lost), [])
+    assert repair_store(tmp_path / "cluster", tmp_path / "out").rows["items"] == len(kept)

@@ -3,6 +3,8 @@
 import csv
 import gzip
 import json
+import resource
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -15,7 +17,7 @@ from support.command import run
 from support.sample_stores import IDS, contents_at, gradients, trained_store, weights_at
 
 from embervault.storage import SGD, Adagrad, Lifecycle, Store, hash_text
-from embervault.tools import export_table, import_table, streams
+from embervault.tools import export_table, get_rows, import_table, streams
 
 WITH_STATE = ["parquet", "safetensors", "npz", "csv", "tsv"]
 
@@ -245,3 +247,37 @@ def test_settings_travel_as_json(store, tmp_path):
         pyarrow.parquet.read_schema(tmp_path / "u.parquet").metadata[b"embervault"]
     )
     assert (settings["pushes"], settings["spec"]["optimizer"]["kind"]) == (3, "Adam")
+
+
+@pytest.mark.parametrize("suffix", ["npz", "safetensors", "parquet", "csv", "vec"])
+def test_a_write_that_fails_leaves_nothing(store, tmp_path, suffix):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+    try:
+        outcome = run("export", store, "items", tmp_path / f"a.{suffix}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (outcome.code, list(tmp_path.iterdir())) == (4, [])
+
+
+@pytest.mark.parametrize("suffix", ["npz", "safetensors"])
+def test_memory_does_not_follow_the_size_of_the_table(tmp_path, suffix):
+    ids, path = np.arange(4096), tmp_path / f"t.{suffix}"
+    with Store(tmp_path / "old", cache_bytes=2**23) as old:
+        for start in range(0, 2**16, len(ids)):
+            old.table("t", 512).assign(start + ids, np.full((len(ids), 512), start, np.float32))
+    tracemalloc.start()
+    try:
+        export_table(tmp_path / "old", "t", path)
+        assert import_table(tmp_path / "new", "t", path).rows == 2**16
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 4
+
+
+def test_another_name_keeps_the_rows_of_unseen_ids(store, tmp_path):
+    export_table(store, "items", tmp_path / "a.npz")
+    import_table(tmp_path / "new", "renamed", tmp_path / "a.npz")
+    (old,), (new,) = get_rows(store, "items", [5]), get_rows(tmp_path / "new", "renamed", [5])
+    assert (old.stored, old.weights.tolist()) == (False, new.weights.tolist())

@@ -38,7 +38,7 @@ def joined(location, out, version=None):
 def test_3_shards_become_2_then_5_then_1(tmp_path):
     source = trained_store(tmp_path / "0")
     expected = contents_at(source)
-    route = [(3, "hash", "mmap"), (2, "range", "lmdb"), (5, "hash", "mmap"), (1, "hash", "lmdb")]
+    route = [(3, "hash", "mmap"), (2, "range", "lmdb"), (5, "hash", "pmem"), (1, "hash", "lmdb")]
     for shards, partition, backend in route:
         out = tmp_path / str(shards)
         options = "--shards", shards, "--partition", partition, "--backend", backend
@@ -156,8 +156,10 @@ def test_maintenance_drops_no_version_unasked(tmp_path):
     for command in ["name", "x"], ["release", "x"], ["compact"]:
         assert run(command[0], tmp_path, *command[1:]).code == 0
     assert len(inspect_store(tmp_path).versions) == 6
+    assert run("compact", tmp_path, "--keep", 2, "--json").json["dropped_versions"] == [1, 2, 3, 4]
     result = run("compact", tmp_path, "--keep", 1, "--json").json
-    assert result["bytes_after"] < result["bytes_before"] / 4
+    assert inspect_store(tmp_path).disk_bytes < 1.3 * ids.size * (8 + 64)
+    assert result["bytes_after"] < result["bytes_before"]
     assert contents_at(tmp_path) == before
 
 

@@ -2,11 +2,14 @@
 
 import json
 import warnings
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from embervault.storage import Optimizer, StoreLike, TableLike, TableSpec
 from embervault.storage._settings import check_integer
@@ -15,6 +18,8 @@ from embervault.storage.spec import DIM_MAX
 from embervault.tools.exchange.exporting import state_fields
 from embervault.tools.exchange.model import Batch, Incoming
 from embervault.tools.streams import ahead, is_among
+
+_WHOLE = "\0records"  # No field of a file has this name.
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,18 @@ def _layout(optimizer: Optimizer) -> list[str]:
     return [optimizer.formula, *(slot.name for slot in optimizer.slots)]
 
 
+def _fill(records: NDArray[np.void], fields: dict[str, Any]) -> None:
+    with np.errstate(over="ignore"):  # The table refuses the infinity, and names its id.
+        for name, values in fields.items():
+            records[name] = values
+
+
 class Loader:
     """Loads a file inside `store.atomic()`. Afterwards, its attributes say what it found."""
 
     def __init__(self, table: TableLike, path: Path, incoming: Incoming, state: list[str]) -> None:
         self._table, self._path, self._incoming, self._state = table, path, incoming, state
-        self._was_empty = not len(table)
+        self._spec, self._was_empty = table.spec, not len(table)
         self.rows = self.skipped = 0
         self.word_ids: list[Ids] = []
         self.words: list[str] = []
@@ -100,15 +111,11 @@ class Loader:
     def run(self, allowed: Ids | None) -> None:
         """Load the rows that `allowed` lets pass."""
         seen = []
-        with closing(ahead(self._incoming.batches())) as batches:
+        with closing(ahead(self._prepared(allowed))) as batches:
             for batch in batches:
-                if allowed is not None:
-                    self.skipped += len(batch.ids)
-                    batch = batch.select(np.flatnonzero(is_among(batch.ids, allowed)))
-                    self.skipped -= len(batch.ids)
                 self._store_or_blame(batch)
                 self.rows += len(batch.ids)
-                if not self._was_empty:
+                if not self._was_empty:  # An empty table's length shows duplicates at no cost.
                     seen.append(batch.ids)
                 if batch.words is not None:
                     self.word_ids.append(batch.ids[np.array([*map(bool, batch.words)], bool)])
@@ -117,28 +124,40 @@ class Loader:
             seen = [batch.ids for batch in self._incoming.batches()]
         self._refuse_duplicates(seen, allowed)
 
+    def _prepared(self, allowed: Ids | None) -> Iterator[Batch]:
+        """Where the file has all of a record, its fields become one, of the name `_WHOLE`."""
+        spec = self._spec
+        whole = spec.dtype == spec.compute_dtype.name and self._state == list(state_fields(spec))
+        for batch in self._incoming.batches():
+            if allowed is not None:
+                self.skipped += len(batch.ids)
+                batch = batch.select(np.flatnonzero(is_among(batch.ids, allowed)))
+                self.skipped -= len(batch.ids)
+            if whole and self._state:
+                records = np.empty(len(batch.ids), spec.record_dtype)
+                _fill(records, {"weights": batch.fields["rows"]} | self._state_of(batch))
+                batch = batch._replace(fields={_WHOLE: records})
+            yield batch
+
+    def _state_of(self, batch: Batch) -> dict[str, Any]:
+        return {name: batch.fields[name] for name in self._state}
+
     def _store(self, batch: Batch) -> None:
-        table, spec, rows = self._table, self._table.spec, batch.fields["rows"]
-        state = {name: batch.fields[name] for name in self._state}
-        if spec.dtype == spec.compute_dtype.name and 0 < len(state) == len(state_fields(spec)):
-            records = np.empty(len(rows), spec.record_dtype)
-            records["weights"] = rows
-        else:
-            table.assign(batch.ids, rows)
-            if not self._was_empty:  # The old slots belong to weights that are gone.
-                state = {slot.name: np.array(slot.initial) for slot in spec.slots} | state
-            if not state:
-                return
-            records = table.pull_records(batch.ids).records
-        for name, values in state.items():
-            records[name] = values
-        table.assign_records(batch.ids, records)
+        if _WHOLE in batch.fields:
+            self._table.assign_records(batch.ids, batch.fields[_WHOLE])
+            return
+        self._table.assign(batch.ids, batch.fields["rows"])
+        # The slots of a row that was there belong to weights that are gone.
+        fresh = {} if self._was_empty else {slot.name: slot.initial for slot in self._spec.slots}
+        if state := fresh | self._state_of(batch):
+            records = self._table.pull_records(batch.ids).records
+            _fill(records, state)
+            self._table.assign_records(batch.ids, records)
 
     def _store_or_blame(self, batch: Batch) -> None:
         """The table names the id that it refuses; halving the batch finds that id's line."""
         try:
-            with np.errstate(over="ignore"):
-                self._store(batch)
+            self._store(batch)
         except ValueError as error:
             if len(batch.ids) <= 1:
                 raise ValueError(f"{self._place(batch, 0)}: {error}") from None
