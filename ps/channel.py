@@ -1,6 +1,6 @@
 """A link to a server, over gRPC."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import grpc
@@ -23,6 +23,7 @@ _OPTIONS = [
     *LIMITS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("SingleThreadedUnaryStream", 1),
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.use_local_subchannel_pool", 1),
     # A restarted server is found at once, also under a new IP address.
@@ -39,24 +40,13 @@ _WORTH_RETRYING = {
 _BAD_CERTIFICATE = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification", "not in peer certificate")
 
 
-def pieces_of(data: bytes) -> Iterator[bytes]:
-    """A long call as gRPC messages."""
-    return (data[at : at + wire.PIECE_BYTES] for at in range(0, len(data), wire.PIECE_BYTES))
-
-
-def join_pieces(pieces: Iterable[bytes]) -> bytearray:
-    """The inverse of `pieces_of`, which stops at the limit of a call."""
-    data = bytearray()
-    for piece in pieces:
-        wire.check_call_size(len(data) + len(piece))
-        data += piece
-    return data
-
-
-def _is_long(request: Message, data: bytes) -> bool:
-    # A request that does not foresee its long reply is told "too long", and comes again.
-    longest: int = max(len(data), request.fields.get("reply_bytes", 0))
-    return longest > wire.MESSAGE_BYTES_MAX
+METHODS = {
+    (False, False): ("Call", "unary_unary"),
+    (False, True): ("Download", "unary_stream"),
+    (True, False): ("Upload", "stream_unary"),
+    (True, True): ("Stream", "stream_stream"),
+}
+"""The method and its kind, by whether the request and the reply travel in pieces."""
 
 
 class GrpcLink(Link):
@@ -72,38 +62,51 @@ class GrpcLink(Link):
             self._channel = grpc.secure_channel(target, credentials, _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
-        self._unary = self._channel.unary_unary(f"/{wire.SERVICE}/Call")
-        self._stream = self._channel.stream_stream(f"/{wire.SERVICE}/Stream")
+        self._methods = {
+            in_pieces: getattr(self._channel, kind)(f"/{wire.SERVICE}/{name}")
+            for in_pieces, (name, kind) in METHODS.items()
+        }
         self._metadata = [("authorization", security.authorization)] if security.token else None
 
     def call(self, request: Message, seconds: float) -> Message:
-        data = wire.encode(request)
-        if _is_long(request, data):
-            return self._start_stream(data, seconds)()
-        return self._reply(partial(self._unary, data, seconds, self._metadata), data, seconds)
+        return self._send(request, seconds, at_once=False)()
 
     def start(self, request: Message, seconds: float) -> Callable[[], Message]:
-        data = wire.encode(request)
-        if _is_long(request, data):
-            return self._start_stream(data, seconds)
-        future = self._unary.future(data, seconds, self._metadata)
-        return partial(self._reply, future.result, data, seconds)
+        return self._send(request, seconds, at_once=True)
 
     def close(self) -> None:
         self._channel.close()
 
-    def _start_stream(self, data: bytes, seconds: float) -> Callable[[], Message]:
-        pieces = self._stream(pieces_of(data), seconds, self._metadata)
-        return partial(self._reply, partial(join_pieces, pieces), data, seconds)
+    def _send(self, request: Message, seconds: float, *, at_once: bool) -> Callable[[], Message]:
+        encoded = wire.Encoded(request)
+        long_request = encoded.size > wire.PIECE_BYTES
+        long_reply = request.fields.get("reply_bytes", 0) > wire.PIECE_BYTES
+        method = self._methods[long_request, long_reply]
+        arguments = encoded.pieces() if long_request else encoded.whole(), seconds, self._metadata
+        receive: Callable[[], bytes | memoryview]
+        if long_reply:
+            receive = partial(_download, method(*arguments))
+        else:
+            receive = method.future(*arguments).result if at_once else partial(method, *arguments)
+        return partial(self._reply, receive, request, seconds)
 
-    def _reply(self, wait: Callable[[], bytes | bytearray], sent: bytes, seconds: float) -> Message:
+    def _reply(
+        self, receive: Callable[[], bytes | memoryview], request: Message, seconds: float
+    ) -> Message:
         try:
-            data = wait()
+            reply = wire.decode(receive())
         except grpc.RpcError as error:
             details = error.details() or ""
             hopeless = any(sign in details for sign in _BAD_CERTIFICATE)
             if error.code() in _WORTH_RETRYING and not hopeless:
                 raise UnreachableError(f"no answer from {self.label}: {details}") from None
             raise ClusterError(f"{self.label} refused the call: {details}") from None
-        reply = wire.decode(data)
-        return self._start_stream(sent, seconds)() if reply.op == "too long" else reply
+        if reply.op == "too long":  # The request did not foresee its reply's size.
+            return self.call(request._replace(fields={**request.fields, **reply.fields}), seconds)
+        return reply
+
+
+def _download(pieces: Iterator[bytes]) -> memoryview:
+    data = wire.join_pieces(pieces)
+    next(pieces, None)  # A stream that is dropped before its end is cancelled.
+    return data

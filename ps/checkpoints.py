@@ -34,8 +34,11 @@ class ClusterCheckpoint:
 
     def survived(self) -> bool:
         """Whether it counts, though its epoch is over."""
-        cuts = common_cuts(self._session.holdings(settled=True))
-        self._durable = any((c.version, c.epoch) == (self._version, self._epoch) for c in cuts)
+        return self.is_among(common_cuts(self._session.holdings(settled=True)))
+
+    def is_among(self, cuts: Sequence[Cut]) -> bool:
+        """Whether it is one of `cuts`, or was seen to count before."""
+        self._durable |= any((c.version, c.epoch) == (self._version, self._epoch) for c in cuts)
         return self._durable
 
     def _ask(self, op: str) -> bool:
@@ -56,12 +59,14 @@ class Cuts:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self.latest = ClusterCheckpoint(session, 0, durable=True)
         self.finished = False
 
     def refresh(self) -> None:
         """Learn where the cluster stands."""
         role = self._session.role
         cuts = common_cuts(self._session.holdings(settled=not role.readonly))
+        self.latest.is_among(cuts)
         cuts = [cut for cut in cuts if role.version in (None, cut.version)]
         self.version, self.step = (cuts[-1].version, cuts[-1].step) if cuts else (0, 0)
         self.latest = ClusterCheckpoint(self._session, self.version, durable=True)

@@ -1,14 +1,14 @@
 """A shard's store, with the stamps of its versions and its open atomic blocks."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from embervault.ps.cuts import Holding, Stamp
 from embervault.ps.folders import holding_of
 from embervault.ps.security import FilePath
 from embervault.ps.wire import Message, ok, unpack_attachments
-from embervault.storage import Store
+from embervault.storage import StorageError, Store
 from embervault.storage._settings import check_integer
 from embervault.storage.protocol import CheckpointLike
 
@@ -22,7 +22,7 @@ def _attachments_of(requests: Sequence[Message]) -> dict[str, bytes | None]:
 
 
 class History:
-    """Commits only what a client stamps. One thread makes every call but `close`."""
+    """Commits only what a client stamps. Its calls come one at a time."""
 
     def __init__(self, folder: FilePath, *, keep: int = 3, **options: Any) -> None:
         # With one version, a cut that only some shards finish would replace the one that counts.
@@ -39,7 +39,8 @@ class History:
 
     def reopen(self) -> None:
         """Make a store whose device failed take writes again."""
-        self.close()
+        with suppress(StorageError):  # it reports the failure once more
+            self.close()
         self._open(self.store.path)
 
     def close(self) -> None:

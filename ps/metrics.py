@@ -16,6 +16,7 @@ from embervault.ps.security import Security, join_address
 
 Figures = Callable[[], Mapping[str, float]]
 
+_SERIES_MAX = 100  # or made-up requests could add series without end
 _BUCKETS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
@@ -30,13 +31,17 @@ class Metrics:
         self._calls = Histogram(
             "embervault_call_seconds", "Calls served", ["op"], buckets=_BUCKETS, registry=registry
         )
+        self._series: dict[str, Histogram] = {}
         self._received = Counter("embervault_received_bytes", "Requests", registry=registry)
         self._sent = Counter("embervault_sent_bytes", "Replies", registry=registry)
         self.refusals = Counter("embervault_refusals", "Calls without the token", registry=registry)
 
     def record(self, op: str, seconds: float, received: int, sent: int) -> None:
         """Count one call."""
-        self._calls.labels(op).observe(seconds)
+        if op not in self._series and len(op) < 32 and len(self._series) < _SERIES_MAX:
+            self._series[op] = self._calls.labels(op)
+        if series := self._series.get(op):
+            series.observe(seconds)
         self._received.inc(received)
         self._sent.inc(sent)
 

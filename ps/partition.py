@@ -44,9 +44,16 @@ class Partition:
         mixed >>= np.uint64(32)
         return mixed.astype(np.uint16)
 
-    def split(self, ids: Ids, vocabulary_size: int | None = None) -> list[NDArray[np.intp]]:
-        """For each shard, the ascending positions in the flat `ids` of those that it owns."""
+    def arrange(
+        self, ids: Ids, vocabulary_size: int | None = None
+    ) -> tuple[NDArray[np.intp], list[int]]:
+        """A stable order of the flat `ids` by shard, and the bounds of each shard's run in it."""
         owners = self.owners(ids, vocabulary_size)
         order = np.argsort(owners, kind="stable")
-        ends = np.searchsorted(owners[order], np.arange(1, self.shards, dtype=np.uint16))
-        return np.split(order, ends)
+        bounds = np.searchsorted(owners.take(order), np.arange(self.shards + 1, dtype=np.uint16))
+        return order, bounds.tolist()
+
+    def split(self, ids: Ids, vocabulary_size: int | None = None) -> list[NDArray[np.intp]]:
+        """For each shard, the ascending positions in the flat `ids` of those that it owns."""
+        order, bounds = self.arrange(ids, vocabulary_size)
+        return np.split(order, bounds[1:-1])

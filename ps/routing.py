@@ -1,6 +1,7 @@
 """Rows to and from the shards that own them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from embervault.ps.partition import Partition
 from embervault.ps.wire import Message
 from embervault.storage import TableSpec, batches
+from embervault.storage.buffers import new_rows
 from embervault.storage.protocol import Ids, Rows
 
 Ask = Callable[[Mapping[int, Message]], Mapping[int, Message]]
@@ -19,24 +21,27 @@ class Route:
     """Where each of a table's flat `ids` belongs."""
 
     def __init__(self, partition: Partition, spec: TableSpec, ids: Ids) -> None:
-        whole = partition.shards == 1
-        self._places = None if whole else partition.split(ids, spec.vocabulary_size)
+        self._order = None
+        if partition.shards > 1:
+            self._order, self._bounds = partition.arrange(ids, spec.vocabulary_size)
         self.ids = self.scatter(ids)
 
     def scatter(self, values: NDArray[Any]) -> list[NDArray[Any]]:
         """Each shard's share of `values`, which has one entry an id."""
-        if self._places is None:
+        if self._order is None:
             return [values]
-        return [values.take(places, axis=0) for places in self._places]
+        # The default mode would fill a fresh array first. Every index is in range.
+        ordered = values.take(self._order, 0, new_rows(values.shape, values.dtype), "clip")
+        return [ordered[start:end] for start, end in pairwise(self._bounds)]
 
     def join(self, shares: Sequence[NDArray[Any]], index: NDArray[Any]) -> tuple[Any, Any]:
         """The shards' answers end to end, and where in them the ids at `index` are."""
-        if self._places is None:
+        if self._order is None:
             return shares[0], index
-        order = np.concatenate(self._places)
-        moved = np.empty(len(order), index.dtype)
-        moved[order] = np.arange(len(order))
-        return np.concatenate(shares), moved.take(index)
+        moved = np.empty(len(self._order), index.dtype)
+        moved[self._order] = np.arange(len(moved))
+        joined = new_rows((len(moved), *shares[0].shape[1:]), shares[0].dtype)
+        return np.concatenate(shares, out=joined), moved.take(index)
 
 
 def pull_many(

@@ -3,15 +3,16 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from embervault.ps import wire
-from embervault.ps.channel import LIMITS, join_pieces, pieces_of
+from embervault.ps.channel import LIMITS, METHODS
 from embervault.ps.links import Handler
 from embervault.ps.metrics import Metrics
 from embervault.ps.security import Security, join_address
@@ -112,13 +113,15 @@ class Server:
 
 
 class _Methods(grpc.GenericRpcHandler):  # type: ignore[misc]
-    """`Call` takes one gRPC message each way, and `Stream` as many as the call needs."""
+    """Checks the token, and turns bytes into messages and back."""
 
     def __init__(self, handler: Handler, security: Security, metrics: Metrics) -> None:
         self._handler, self._security, self._metrics = handler, security, metrics
         self._methods = {
-            f"/{wire.SERVICE}/Call": grpc.unary_unary_rpc_method_handler(self._call),
-            f"/{wire.SERVICE}/Stream": grpc.stream_stream_rpc_method_handler(self._stream),
+            f"/{wire.SERVICE}/{name}": getattr(grpc, f"{kind}_rpc_method_handler")(
+                partial(self._serve, *in_pieces)
+            )
+            for in_pieces, (name, kind) in METHODS.items()
         }
         # As a stream, it answers without reading what a stranger sends.
         self._refusal = grpc.stream_stream_rpc_method_handler(self._refuse)
@@ -132,25 +135,20 @@ class _Methods(grpc.GenericRpcHandler):  # type: ignore[misc]
         self._metrics.refusals.inc()
         context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
-    def _call(self, request: bytes, _: Any) -> bytes:
-        reply = self._answer(lambda: request)
-        too_long = len(reply) > wire.MESSAGE_BYTES_MAX
-        return wire.encode(wire.Message("too long")) if too_long else reply
-
-    def _stream(self, pieces: Iterator[bytes], _: Any) -> Iterator[bytes]:
-        return pieces_of(self._answer(lambda: join_pieces(pieces)))
-
-    def _answer(self, receive: Callable[[], bytes | bytearray]) -> bytes:
+    def _serve(self, long_request: bool, long_reply: bool, sent: Any, _: Any) -> Any:
         started, received = time.perf_counter(), 0
         try:
-            data = receive()
+            data = wire.join_pieces(sent) if long_request else sent
             received = len(data)
             request = wire.decode(data)
-            op, reply = request.op, wire.encode(self._handler(request))
+            op, reply = request.op, wire.Encoded(self._handler(request))
         except grpc.RpcError:
             raise
         except Exception as error:
-            # Only requests that were understood name a series, so strangers cannot add any.
-            op, reply = "error", wire.encode(wire.error_reply(error))
-        self._metrics.record(op, time.perf_counter() - started, received, len(reply))
-        return reply
+            op, reply = "error", wire.Encoded(wire.error_reply(error))
+        self._metrics.record(op, time.perf_counter() - started, received, reply.size)
+        if long_reply:
+            return reply.pieces()
+        if reply.size > wire.MESSAGE_BYTES_MAX:
+            return wire.encode(wire.Message("too long", {"reply_bytes": reply.size}))
+        return reply.whole()

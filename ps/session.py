@@ -15,7 +15,7 @@ from embervault.ps.epochs import WORKERS_MAX, lost
 from embervault.ps.errors import ClusterError, RolledBackError
 from embervault.ps.links import Patience, Shards
 from embervault.ps.partition import Partition, PartitionKind
-from embervault.ps.wire import Message, checked
+from embervault.ps.wire import HEADER_BYTES_MAX, Message, check_call_size, checked
 from embervault.storage import StorageError
 from embervault.storage._settings import check_integer
 
@@ -55,6 +55,7 @@ class Session:
         self.closed = False
         self.lost: str | None = None  # why the epoch is over
         self.epoch = ""
+        self.steps_ended = 0  # by a lone worker, whose next write tells the shards
         self.open_scans: set[str] = set()
         self.ended_scans: list[str] = []
         self._member: dict[str, Any] = {}  # the fields that tie a request to the epoch
@@ -108,6 +109,10 @@ class Session:
         """
         with self.lock:
             self.check_writable()
+            for request in requests:
+                check_call_size(sum(array.nbytes for array in request.arrays) + HEADER_BYTES_MAX)
+            if self.steps_ended:
+                requests = [_with(each, {"steps_ended": self.steps_ended}) for each in requests]
             if not check or len(requests) == 1:
                 return self._write(requests)
             self._write([_with(request, {"check": True}) for request in requests], checking=True)
@@ -155,6 +160,7 @@ class Session:
 
     def _write(self, requests: Sequence[Message], *, checking: bool = False) -> list[Message]:
         with self._risking():
+            self.steps_ended = 0
             replies = self._send(requests)
             errors = [reply for reply in replies if reply.op == "error"]
             for reply in errors:
@@ -202,6 +208,7 @@ class Session:
     def _join_once(self) -> None:
         role = self.role
         self.lost = str(lost("the workers have not all joined"))
+        self.steps_ended = 0
         holdings, epochs = self._holdings(settled=False)
         # A wrong list is refused here, before it can disturb a cluster at work.
         self.stamps = identify(holdings, role.partition)

@@ -54,7 +54,9 @@ class Shard:
             if self._history.in_block:
                 return self._mailbox.run(lambda: self._read(request))
             return self._read(request)
-        return self._mailbox.deliver(request)
+        # An atomic block's lock belongs to the mailbox's thread.
+        in_step = request.op in ("step", "commit")
+        return self._mailbox.deliver(request, lambda: in_step and not self._history.in_block)
 
     def figures(self) -> dict[str, float]:
         """What the metrics report."""
@@ -103,7 +105,7 @@ class Shard:
         request, fields = call.request, call.request.fields
         match request.op:
             case "holding":
-                if fields["settled"]:
+                if fields["settled"] or self._device_failed:
                     self._settle()
                 token = self._epoch and self._epoch.token
                 call.answer(ok(epoch=token, holding=self._history.holding().to_json()))
@@ -125,6 +127,9 @@ class Shard:
     def _serve_worker(self, call: Call, epoch: Epoch) -> None:
         calls = [call]
         try:
+            if steps := call.request.fields.get("steps_ended"):
+                self._history.store.set_step(self._history.store.step + steps)
+                self._history.changed = True
             if not call.request.fields.get("alone"):
                 calls = epoch.gather(call)
             reply = self._run([member.request for member in calls], epoch) if calls else None

@@ -60,6 +60,10 @@ class Worker:
     def end_step(self, *, due: bool) -> bool:
         """Count a step. Returns whether any worker finds a cut due."""
         self.session.check_writable()
+        if self.session.role.world_size == 1 and not self.pushes.held:
+            self.session.steps_ended += 1
+            self.step, self.mid_step = self.step + 1, False
+            return due
         fields = self.pushes.send("end_step", due=due).fields
         self.step, self.mid_step = fields["step"], False
         return bool(fields["due"])

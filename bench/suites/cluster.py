@@ -5,10 +5,12 @@ median pull, push and `end_step()`, with default settings; every result is check
 
 "TF server" is tf-index placed on a `tf.distribute.Server` task, with duplicates removed and their
 gradients summed on the worker. "engine + gRPC" is the same step on an embedded store, plus two
-calls to an empty grpcio server that carry the step's distinct ids, rows and gradients.
+calls to an empty grpcio server that carry the step's distinct ids, rows and gradients, whole
+or in pieces, whichever is faster.
 Worker and servers share the machine's cores, so more shards show their cost here, not their gain.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -98,15 +100,20 @@ def against_floor(run: Run, dim: int) -> Iterator[Cell]:
         for pattern in workloads.TRAINING_PATTERNS:
             numbers = workloads.row_numbers(pattern, run.rows, 1, step_ids(run))
             distinct = len(np.unique(numbers))
-            seconds: dict[str, list[float]] = {"ours": [], "engine": [], "grpc": []}
+            seconds: dict[str, list[float]] = defaultdict(list)
             contenders: dict[str, Contender] = {"ours": ours, "engine": engine}
             for seed in range(ROUNDS):
                 for name, contender in contenders.items():
                     seconds[name] += contender.time(
                         pattern=pattern, steps=STEPS, ids=step_ids(run), seed=seed
                     )
-                seconds["grpc"] += time_steps(bare, distinct * 8, distinct * dim * 4, STEPS)
+                for name in ("whole", "pieces"):
+                    sizes = distinct * 8, distinct * dim * 4
+                    seconds[name] += time_steps(
+                        bare, *sizes, STEPS // 2, in_pieces=name == "pieces"
+                    )
             ms = {name: median(values) * 1e3 for name, values in seconds.items()}
+            ms["grpc"] = min(ms["whole"], ms["pieces"])
             yield Cell(
                 f"{pattern}, dim {dim}",
                 ms["ours"],

@@ -5,6 +5,7 @@ import pytest
 from support.cluster import connected_store
 from support.cluster_worker import contents
 
+from embervault.ps import wire
 from embervault.storage import SGD, Adagrad, Adam, Ftrl, Lifecycle, Score, Store
 
 EDGES = [0, -1, -2, -(2**63), 2**63 - 1, 2**53 + 1]
@@ -74,7 +75,7 @@ def embedded(tmp_path_factory):
     ("shards", "options"),
     [
         (1, {}),
-        (2, {}),
+        (2, {"backend": "lmdb"}),
         (3, {"cache_bytes": 4096}),
         (2, {"partition": "range"}),
         (3, {"partition": "range"}),
@@ -123,6 +124,16 @@ def test_unseen_ids_read_alike_and_store_nothing(tmp_path):
         assert (table.pull(EDGES) == one.table("t", 4).pull(EDGES)).all()
         assert (table.pull(EDGES) == table.pull(EDGES[::-1])[::-1]).all()
         assert len(table) == 0
+
+
+def test_a_call_past_the_limit_is_refused_and_the_worker_goes_on(tmp_path, monkeypatch):
+    with connected_store(tmp_path, 2) as store:
+        table = store.table("t", 1024)
+        monkeypatch.setattr(wire, "CALL_BYTES_MAX", wire.HEADER_BYTES_MAX + 2**20)
+        with pytest.raises(ValueError, match="split the batch"):
+            table.assign(np.arange(1000), np.ones((1000, 1024)))
+        table.assign([1], np.ones((1, 1024)))
+        assert len(table) == 1
 
 
 def test_batches_larger_than_a_message(tmp_path):

@@ -145,7 +145,7 @@ def test_malformed_messages_get_an_error(plain, data):
     assert still_serves(plain)
 
 
-def test_oversized_messages_get_an_error(plain, monkeypatch):
+def test_oversized_messages_get_an_error(plain):
     with pytest.raises(grpc.RpcError) as refusal:
         raw_call(plain, bytes(wire.MESSAGE_BYTES_MAX + 1))
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -154,12 +154,27 @@ def test_oversized_messages_get_an_error(plain, monkeypatch):
         request = wire.Message(op, {"table": "t", "tables": ["t"]}, [ids])
         with pytest.raises(ValueError, match="split the batch"):
             wire.checked(raw_call(plain, wire.encode(request)))
-    monkeypatch.setattr(wire, "CALL_BYTES_MAX", 2**20)
+    assert still_serves(plain)
+
+
+@pytest.mark.parametrize(
+    ("size", "pieces", "message"),
+    [(2**40, 3, "split the batch"), (150, 1, "do not add up"), (150, 2, "do not add up")],
+)
+def test_streams_of_the_wrong_size_get_an_error(plain, size, pieces, message):
+    sent = [struct.pack("<Q", size), *[bytes(100)] * pieces]
     with grpc.insecure_channel(plain.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        (reply,) = channel.stream_stream(f"/{wire.SERVICE}/Stream")(iter([bytes(2**19)] * 9), 30)
-    with pytest.raises(ValueError, match="split the batch"):
+        reply = channel.stream_unary(f"/{wire.SERVICE}/Upload")(iter(sent), 30)
+    with pytest.raises(ValueError, match=message):
         wire.checked(wire.decode(reply))
     assert still_serves(plain)
+
+
+@pytest.mark.parametrize("length", [0, 2**20 - 48, 2**20, 2**21 - 48, 3 * 2**20 + 5])
+def test_pieces_join_to_the_message(length):
+    arrays = [np.arange(length).astype(np.uint8), np.empty((0, 3)), np.ones((2, 3), np.float32)]
+    for message in (wire.ok(arrays[0]), wire.ok(*arrays)):
+        assert wire.join_pieces(wire.Encoded(message).pieces()) == wire.encode(message)
 
 
 def test_senseless_requests_leave_the_server_up(plain):

@@ -1,11 +1,13 @@
 """`embervault serve`, as a process."""
 
+import resource
 import socket
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,7 +16,7 @@ from support.command import run
 
 from embervault.ps import ClusterError, connect
 from embervault.ps.launch import address_of, local_servers, start_server
-from embervault.storage import Store
+from embervault.storage import StorageError, Store
 
 
 def scrape(address):
@@ -48,6 +50,29 @@ def test_it_listens_reports_and_ends_at_its_last_cut(tmp_path):
     assert [figures[f"embervault_{name}",] for name in ("rows", "version", "workers")] == [3, 1, 1]
     with Store(tmp_path, readonly=True) as stored:
         assert len(stored.table("t")) == 2
+
+
+@pytest.mark.filterwarnings("ignore::embervault.storage.UncommittedStepWarning")
+def test_a_shard_whose_disk_was_full_recovers_without_a_restart(tmp_path):
+    ids = np.arange(2000)
+    with start_server(tmp_path / "a") as server, local_cluster(tmp_path, 1) as (other,):
+        try:
+            with connect([other.address, address_of(server)]) as store:
+                table = store.table("t", 256)
+                store.checkpoint().wait()
+                limits = resource.prlimit(server.pid, resource.RLIMIT_FSIZE)
+                resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (2**16, limits[1]))
+                with pytest.raises(StorageError, match="too large"):
+                    table.assign(ids, np.ones((2000, 256)))
+                    store.checkpoint().wait()
+                resource.prlimit(server.pid, resource.RLIMIT_FSIZE, limits)
+                store.recover()
+                assert (len(table), store.version) == (0, 1)
+                table.assign(ids, np.ones((2000, 256)))
+                store.checkpoint().wait()
+                assert (len(table), store.version) == (2000, 2)
+        finally:
+            server.terminate()
 
 
 def test_stopping_lets_a_call_in_progress_finish(tmp_path):

@@ -271,8 +271,8 @@ def test_workers_that_disagree_are_refused(addresses, other, message):
 
 def test_a_reader_watches_without_disturbing(addresses):
     with connect(addresses) as store, connect(addresses, readonly=True) as reader:
-        zeros(store).push([3], [[1]])
         store.end_step()
+        zeros(store).push([3], [[1]])
         assert (reader.step, reader.table("t").pull([3]).item()) == (1, -1)
         with pytest.raises(StorageError, match="read-only"):
             reader.table("t").push([3], [[1]])
