@@ -83,6 +83,8 @@ def find_task(resolver: Any = None, *, server_tasks: int = 0) -> Task:
         raise ValueError("server tasks are chosen by number only under mpirun or srun")
     if resolver is not None:
         return _resolved_task(resolver)
+    if not os.environ.get("TF_CONFIG"):
+        return Task()
     try:
         return _resolved_task(_resolvers.TFConfigClusterResolver())
     except (ValueError, TypeError, AttributeError) as error:
@@ -108,7 +110,9 @@ def all_agree(strategy: Any, text: str) -> bool:
         return True
     own = tf.constant(hash_text([text]))
     with cluster_errors():
-        everyone = strategy.gather(strategy.run(lambda: tf.identity(own)), axis=0)
+        everyone = tf.function(
+            lambda: strategy.gather(strategy.run(lambda: own), 0), autograph=False
+        )()
     return bool(tf.reduce_all(everyone == own))
 
 
@@ -157,7 +161,7 @@ def _mpi_addresses() -> tuple[int, list[str]]:
     return world.rank, list(map(join_address, hosts, ports))
 
 
-class _SlurmResolver(_resolvers.SlurmClusterResolver):
+class _SlurmResolver(_resolvers.SlurmClusterResolver):  # type: ignore[name-defined]
     """TensorFlow's resolver, made to work with no GPUs and with `node9` before `node10`."""
 
     def __init__(self) -> None:

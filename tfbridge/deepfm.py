@@ -145,8 +145,6 @@ class Trainer:
 def _plain_error(error: Any) -> Exception:
     """The cause of a failed step, without the graph's stack trace."""
     cause = re.split(r"\n\s*\[\[", error.message)[0].rpartition("\n\n")[2].strip()
-    if isinstance(error, tf.errors.InvalidArgumentError):
-        return ValueError(
-            f"the model has diverged ({cause}): start anew with a lower --learning-rate"
-        )
+    if isinstance(error, tf.errors.InvalidArgumentError):  # A push refuses NaN and infinity.
+        return ValueError(f"{cause}; the model has diverged, so try a lower --learning-rate")
     return StorageError(f"the step failed: {cause}")

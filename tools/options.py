@@ -36,3 +36,4 @@ Cache = Annotated[
         "--cache", parser=parse_size, metavar="SIZE", help="Memory for cached rows, such as 512MiB."
     ),
 ]
+Backend = Annotated[str | None, typer.Option(help="auto, pmem, mmap or lmdb. [default: auto]")]

@@ -83,6 +83,7 @@ class Zygote:
 def _run(function, arguments, variables, output):
     code = 1
     try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or `mpirun` would read our requests
         for descriptor, stream in (1, "out"), (2, "err"):
             os.dup2(os.open(f"{output}.{stream}", os.O_WRONLY | os.O_APPEND), descriptor)
         os.environ.update(variables)

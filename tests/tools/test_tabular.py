@@ -152,8 +152,10 @@ def test_numbers_in_other_spellings(sheet_of):
         column_of(sheet, "numbers", 1)
     assert column_of(sheet_of("n;x\n1;0,5\n2;1,250\n"), "numbers", 1).tolist() == [0.5, 1.25]
     assert column_of(sheet_of("n;x\n1;0.5\n2;1.250\n"), "numbers", 1).tolist() == [0.5, 1.25]
-    with pytest.raises(ValueError, match=r"line 3: .*'1\.250', whose point may mark thousands"):
-        column_of(sheet_of("n;x\n1;5\n2;1.250\n"), "numbers", 1)
+    assert column_of(sheet_of("n\tx\n1\t5.000\n2\t1.250\n"), "numbers", 1).tolist() == [5, 1.25]
+    for text in "n;x\n1;5\n2;1.250\n", "n\tx\n1\t5\n2\t1.250\n":
+        with pytest.raises(ValueError, match=r"line 3: .*'1\.250', whose point may mark thousands"):
+            column_of(sheet_of(text), "numbers", 1)
 
 
 def test_ids_are_exact(sheet_of):

@@ -220,13 +220,22 @@ def test_a_store_of_another_shape_is_refused(command, alone, pair, folder):
         assert sorted(store.iterdir()) == before
 
 
-def test_mpirun_gives_roles(zygote, command, pair, tmp_path):
-    mpirun = [shutil.which("mpirun"), "-n", "3", sys.executable, "-m", "embervault.tools"]
-    arguments = [*mpirun, *command, "--store", str(tmp_path), "--server-tasks", "1"]
+def mpirun(zygote, tasks, *arguments):
+    launch = [shutil.which("mpirun"), "-n", tasks, sys.executable, "-m", "embervault.tools"]
+    words = list(map(str, [*launch, *arguments]))
     open_mpi = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
     }
-    outcome = zygote.call("os:execv", arguments[0], arguments, **open_mpi).wait(200)
+    return zygote.call("os:execv", words[0], words, **open_mpi).wait(200)
+
+
+def test_mpirun_gives_roles(zygote, command, pair, tmp_path):
+    outcome = mpirun(zygote, 3, *command, "--store", tmp_path, "--server-tasks", 1)
     assert (result_of(outcome), digest(tmp_path)) == pair
+
+
+def test_a_failed_worker_ends_the_mpi_job(zygote, command, tmp_path):
+    outcome = mpirun(zygote, 2, *command, "--store", tmp_path, "--server-tasks=1", "--ignore=C99")
+    assert outcome.code == 2 and "has no column C99" in outcome.err

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from embervault.tools.commands._listening import TlsCert, TlsKey
-from embervault.tools.options import Cache, Json
+from embervault.tools.options import Backend, Cache, Json
 from embervault.tools.training.job import GENERATED_EXAMPLES, Job
 
 
@@ -31,7 +31,6 @@ Ignore = Annotated[list[str] | None, _columns("Leave these out")]
 Examples = Annotated[
     int | None, _number(f"How many to generate. [default: {GENERATED_EXAMPLES}]", 10, 10**12)
 ]
-Backend = Annotated[str | None, typer.Option(help="auto, pmem, mmap or lmdb. [default: auto]")]
 Steps = Annotated[int | None, _number("Also checkpoint every N steps.", 1, 10**12)]
 Seconds = Annotated[float, typer.Option(help="Checkpoint at least this often.")]
 Servers = Annotated[
@@ -66,6 +65,7 @@ def train(
     workers: Annotated[int, _number("Start N workers on this machine.", 1, 64)] = 1,
     open_ports: OpenPorts = False,
     server_tasks: ServerTasks = 0,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for a silent server.")] = 300,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     json: Json = False,
@@ -76,7 +76,7 @@ def train(
     generated. The last tenth is held out, and scored at the end. The same command resumes a run
     that was stopped or killed, and ends with the same bits.
     """
-    given = locals() | {"files": files or ()}
+    given: dict[str, Any] = locals() | {"files": files or ()}
     given |= {"counts": counts or (), "categories": categories or (), "ignore": ignore or ()}
     job = Job(**{field.name: given[field.name] for field in dataclasses.fields(Job)})
     if local_servers or workers > 1:

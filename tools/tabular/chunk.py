@@ -160,9 +160,7 @@ class Chunk:
     def _parse_numbers(self, column: int, kind: pa.DataType) -> pa.Array:
         cells = self.text(column)
         if self.decimal != "." and (_bytes_of(cells) == ord(".")).any():
-            pattern = r"\." if self.decimal == "," else r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
-            reason = "whose point may mark thousands or a fraction; save with commas between fields"
-            self._refuse(pc.match_substring_regex(cells, pattern), column, reason)
+            self._check_points(cells, column)
         if self.decimal == ",":
             cells = pc.replace_substring(cells, ",", ".")
         offsets, _ = packed(cells)
@@ -177,6 +175,14 @@ class Chunk:
         if (row := _first_refused(cells, kind)) is not None:
             raise self.cell_error(row, column, "not a plain number such as -1234.5")
         return cells.cast(kind)
+
+    def _check_points(self, cells: pa.Array, column: int) -> None:
+        """Refuse 1.234 unless the file, or another of these cells, shows that it is a fraction."""
+        doubtful = pc.match_substring(cells, ".")
+        thousands = pc.match_substring_regex(cells, r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$")
+        if self.decimal == "," or doubtful.equals(thousands):
+            reason = "whose point may mark thousands or a fraction; save with commas between fields"
+            self._refuse(doubtful, column, reason)
 
     def _refuse(self, mask: Any, column: int, reason: str) -> None:
         if (row := first_true(mask)) is not None:

@@ -104,8 +104,10 @@ def _decimal_mark(rows: list[_Row], separator: str) -> str | None:
         return "."
     if "," in telling:
         return ","
-    # Semicolons come from locales that write thousands with a point.
-    return None if separator == ";" else "."
+    # Thousands would have some plain numbers among them. Semicolons come from their locales.
+    columns = zip(*(row.cells for row in rows[1:]), strict=False)
+    fixed_point = any(all(map(_THOUSANDS.fullmatch, column)) for column in columns)
+    return "." if fixed_point and separator != ";" else None
 
 
 def _filled_width(rows: list[_Row]) -> int:
@@ -132,7 +134,7 @@ def find_layout(
     fields, _ = _usual_fields(rows)
     top = list(enumerate(rows[:_TITLE_ROWS_MAX]))
     wanted = None if header_with is None else column_key(header_with)
-    named = [i for i, row in top if wanted in map(column_key, row.cells)]
+    named = [i for i, row in top if wanted and wanted in map(column_key, row.cells)]
     untitled = [i for i, row in top if not _is_title(row.cells, fields)]
     start = next(iter([i for i in named if i in untitled] or named or untitled), 0)
     first, rest = rows[start], rows[start + 1 :]

@@ -13,8 +13,10 @@ _CRITEO_HEADER = ("label", *CRITEO_COUNTS, *CRITEO_CATEGORIES)
 COLUMNS_MAX = 2000
 _SAMPLE_ROWS = 2000
 
-# Wider than what is read as a number, so that 1,234 is refused rather than taken as a category.
-_LOOKS_NUMERIC = re.compile(r"[-+(\N{MINUS SIGN}]?[.,]?\d[\d.,\s]*([eE][-+]?\d{1,3})?[-)]?")
+# Wider than what is read as a number, so that 1,234 or $5 is refused, not taken as a category.
+_LOOKS_NUMERIC = re.compile(
+    r"[-+(\N{MINUS SIGN}$€£¥]{0,2}[.,]?\d[\d.,\s]*([eE][-+]?\d{1,3})?([-)%$€£¥]| [^\W\d]{1,3})?"
+)
 _WHOLE = re.compile(r"-?(\d+)(\.0)?")
 _NAMES_A_CATEGORY = re.compile(
     r"c\d+|(.*[\W_])?(user|item|movie|product|ad|u)?id"

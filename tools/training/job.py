@@ -32,12 +32,13 @@ class Job:
     checkpoint_seconds: float
     servers: str | None
     server_tasks: int
+    timeout: float
     tls_cert: Path | None
     tls_key: Path | None
     json: bool
 
     def __post_init__(self) -> None:
-        for name in "learning_rate", "checkpoint_seconds":
+        for name in "learning_rate", "checkpoint_seconds", "timeout":
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{option_of(name)} must be a number above 0")
         if self.files and self.examples is not None:

@@ -95,7 +95,9 @@ def run_local_cluster(job: Job, servers: int, workers: int, *, open_ports: bool)
         _isolate(job)  # before NumPy starts threads
     from embervault.ps.errors import ClusterError
     from embervault.ps.launch import address_of
+    from embervault.tools.training.plan import Plan
 
+    Plan.of(job)  # Bad data is refused before a server makes its folder.
     if not job.servers:
         _check_shard_count(job.folder, servers or workers)
     with ExitStack() as stack:

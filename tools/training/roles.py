@@ -8,6 +8,9 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 from embervault.ps.security import is_loopback, split_address
+from embervault.storage.extras import require
+from embervault.tools.cli import exit_code_of
+from embervault.tools.console import ExitCode
 from embervault.tools.training import report
 from embervault.tools.training.job import Job, shard_folder
 from embervault.tools.training.plan import Plan
@@ -38,19 +41,29 @@ def run(job: Job) -> None:
     plan = None if may_serve else Plan.of(job)
     prepare_tensorflow()
     from embervault.tfbridge import cluster
+
+    try:
+        task = cluster.find_task(server_tasks=job.server_tasks)
+        if task.role == "server":
+            _serve(job, task)
+        else:
+            _work(plan or Plan.of(job), task)
+    except BaseException as error:
+        if cluster.under_mpi():  # An ordinary exit would wait for the others, and they for us.
+            require("mpi4py.run", "mpi").set_abort_status(exit_code_of(error) or ExitCode.FAILED)
+        raise
+
+
+def _work(plan: Plan, task: "Task") -> None:
+    from embervault.tfbridge import cluster
     from embervault.tools.training.worker import work
 
-    task = cluster.find_task(server_tasks=job.server_tasks)
-    if task.role == "server":
-        _serve(job, task)
-        return
-    plan = plan or Plan.of(job)
     if task.rank == 0:
         report.describe(plan)
     result = work(plan, task)
     if task.rank == 0:
         report.show(plan, result)
-    if job.server_tasks and cluster.under_mpi():
+    if task.servers and cluster.under_mpi():
         cluster.wait_for_mpi_job()
 
 

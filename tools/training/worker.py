@@ -61,14 +61,20 @@ def _open_store(job: Job, task: Task, strategy: Any) -> StoreLike:
     if servers := job.servers or task.servers:
         from embervault.ps.client import connect
 
-        place = {"rank": task.rank, "world_size": task.world_size}
-        return connect(servers, partition=None, hold_pushes=True, **place, **job.cadence)
+        if task.rank == 0:
+            console.note(f"Waiting up to {job.timeout:g} s for the servers.")
+        place: dict[str, Any] = {"rank": task.rank, "world_size": task.world_size}
+        return connect(
+            servers, partition=None, hold_pushes=True, timeout=job.timeout, **place, **job.cadence
+        )
     if task.world_size == 1:
         return Store(job.folder, **job.store_options, **job.cadence)
     from embervault.tfbridge.collectives import open_sharded
 
     folder = shard_folder(job.folder, task.rank, task.world_size)
-    return open_sharded(folder, strategy, partition=None, **job.store_options, **job.cadence)
+    return open_sharded(
+        folder, strategy, partition=None, timeout=job.timeout, **job.store_options, **job.cadence
+    )
 
 
 @contextmanager
