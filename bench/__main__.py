@@ -62,7 +62,7 @@ def main(
     if show:
         for suite, part in parts:
             seconds = records.load(suite).get(part, {}).get("seconds")
-            print(f"{suite} --only {part}" + (f"  # {seconds} s" if seconds else ""))
+            print(f"{suite} --only {part}" + ("" if seconds is None else f"  # {seconds} s"))
         return
     data.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=data.resolve()) as scratch:

@@ -60,6 +60,6 @@ FBGEMM = Environment(
     ("torch==2.13.0 numpy", "--no-deps fbgemm-gpu-cpu==1.8.0"),
     {**TUNED_MALLOC, "THP_MEM_ALLOC_ENABLE": "1"},
 )
-# LMDB is the one peer that is faster with the default allocator.
+# LMDB ran slower with the tuned allocator.
 LMDB = Environment("key-value", ("lmdb rocksdict numpy scipy",))
 ROCKSDB = Environment(LMDB.name, LMDB.installs, TUNED_MALLOC)

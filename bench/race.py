@@ -62,7 +62,8 @@ def store_path(run: Run, backend: str) -> Iterator[Path]:
     emulated = backend == "pmem"
     if emulated:
         os.environ["PMEM2_FORCE_GRANULARITY"] = "CACHE_LINE"
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if emulated else run.folder) as folder:
+    parent = "/dev/shm" if emulated else run.folder
+    with tempfile.TemporaryDirectory(prefix="embervault-bench-", dir=parent) as folder:
         yield Path(folder, "store")
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from bench import charts, records, suites
 from bench.cell import HEADINGS, Cell
@@ -26,6 +27,13 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _description(suite: str) -> tuple[str, str]:
     title, _, introduction = (inspect.getdoc(suites.load(suite)) or suite).partition("\n")
     return title.rstrip("."), introduction.strip()
+
+
+def _command(suite: str, parts: dict[str, dict[str, Any]]) -> str:
+    seconds = sum(part["seconds"] for part in parts.values())
+    absent = ", ".join(f"`{part}`" for part in suites.load(suite).PARTS if part not in parts)
+    gap = f", without these parts, which have no results: {absent}" if absent else ""
+    return f"`python -m bench {suite}` took {seconds} s{gap}."
 
 
 def ranking(cells: dict[str, list[Cell]]) -> list[tuple[str, Cell]]:
@@ -62,8 +70,7 @@ def write(docs: Path = ROOT / "docs", results: Path = records.FOLDER) -> None:
     blocks.append(charts.draw_ratios(ranking(cells), docs))
     for suite, parts in recorded.items():
         title, introduction = _description(suite)
-        seconds = sum(part["seconds"] for part in parts.values())
-        blocks += [f"## {title}", introduction, f"`python -m bench {suite}` took {seconds} s."]
+        blocks += [f"## {title}", introduction, _command(suite, parts)]
         if suite == "headline":
             blocks.append(charts.draw_headline(cells[suite], docs))
         blocks.append(_table(HEADINGS, (cell.columns() for cell in cells[suite])))

@@ -2,7 +2,8 @@
 
 Each case changes one thing in the training step on 1M cached rows of dim 64, with Adagrad and the
 zipf pattern. The target is to beat the fastest peer that was run. tf-index always gets contiguous
-int64 ids, float32 in place of the 16-bit types, and all its rows in DRAM.
+int64 ids, float32 in place of the 16-bit types, and all its rows in DRAM, allocated beforehand even
+where every id is new.
 """
 
 import os

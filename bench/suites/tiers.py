@@ -4,7 +4,7 @@
 a short run leaves garbage to compact. Our figure is the mean of all steps, run back to back. A
 peer's is its median step, with all its data in memory and no checkpoint. `pmem` is emulated: it
 runs libpmem2's cache-line flushes on `/dev/shm`. A stall is the slowest step less the median one.
-Disk use is its peak over the second half of the uniform run, relative to what the live table and
+Disk use is its peak over the second half of a run, relative to what the live table and
 the kept versions need.
 
 For cold reads the log is dropped from the page cache. The peer is the device itself: random reads
@@ -64,19 +64,22 @@ def _sustain(
     run: Run, ours: Ours, pattern: str, peers: dict[str, dict[str, float]]
 ) -> Iterator[Cell]:
     plan = ours.plan(pattern, run.size(STEPS[pattern], 5), step_ids(run))
-    before = ours.store.stats()
+    before, read = ours.store.stats(), machine.bytes_read()
 
     def disk_use() -> float:
         return machine.disk_bytes(ours.path) / ours.store.stats().needed_bytes
 
     with machine.sampling(disk_use, 0.2) as uses:
         steps = [seconds * 1e3 for seconds in ours.execute(plan)]
-    after = ours.store.stats()
+    after, read = ours.store.stats(), machine.bytes_read() - read
     ours.check()
     name = f"{after.backend}{' (emulated)' * after.emulated}, {pattern}"
     written = (after.written_bytes - before.written_bytes) / 1e9
     compacted = (after.compacted_bytes - before.compacted_bytes) / 1e9
-    note = f"{len(steps)} steps wrote {written:.1f} GB, {compacted:.1f} of it in compaction"
+    note = (
+        f"{len(steps)} steps wrote {written:.1f} GB ({compacted:.1f} in compaction) "
+        f"and read {read / 1e9:.1f} GB from the device"
+    )
     stores = {peer: peers[peer][pattern] for peer in ("LMDB", "RocksDB")}
     yield versus(name, fmean(steps), stores, 6 if pattern == "retail" else 5, note)
     if pattern == "retail":
@@ -84,8 +87,7 @@ def _sustain(
     waited = after.checkpoint_blocked_seconds - before.checkpoint_blocked_seconds
     note = f"median step {median(steps):.3g} ms; starting checkpoints took {waited:.2f} s in all"
     yield Cell(f"{name}: worst stall", max(steps) - median(steps), "ms", target=50, note=note)
-    if pattern == "uniform":
-        yield Cell(f"{name}: disk use", max(uses[len(uses) // 2 :]), "x needed", target=2)
+    yield Cell(f"{name}: disk use", max(uses[len(uses) // 2 :]), "x needed", target=2)
 
 
 def cold_reads(run: Run) -> Iterator[Cell]:

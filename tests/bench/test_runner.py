@@ -59,5 +59,5 @@ def test_a_rerun_replaces_only_its_own_part_of_the_page(tmp_path):
     assert text.startswith("The method.") and "Stale" not in text and "3.00x" not in text
     assert "| case tf-index | 3 ms | tf-index: 12 ms | 4.00x | ≥ 2x, met |" in text
     assert "| case tfra | 8 ms | tf-index: 12 ms | 1.50x | ≥ 2x, **missed** |" in text
-    assert "1 of 2 targets are met" in text
+    assert "1 of 2 targets are met" in text and "no results: `fbgemm`." in text
     assert "4.0x" in (tmp_path / "headline.svg").read_text()
