@@ -35,7 +35,7 @@ def tracking(run: Run, dim: int) -> Iterator[Cell]:
                 tracked,
                 {"no counters": plain},
                 target=1 / 1.15,
-                rounds=4,
+                rounds=8,
                 pattern=pattern,
                 steps=8,
                 ids=step_ids(run),
