@@ -100,8 +100,8 @@ class Engine:
     def check_writable(self) -> None:
         check(lib.ev_check_writable(self._store))
 
-    def expect_close(self) -> None:
-        check(lib.ev_expect_close(self._store))
+    def advise(self, *, page_cache: bool) -> None:
+        check(lib.ev_advise(self._store, lib.EV_CACHE_ALWAYS if page_cache else lib.EV_CACHE_NEVER))
 
     def set_clock(self, step: int, day: int, *, ends_step: bool = False) -> None:
         check(lib.ev_set_clock(self._store, step, day, ends_step))
@@ -170,7 +170,9 @@ class Engine:
                 if count[0] == room:
                     yield ids, records
                 elif count[0]:
-                    yield ids[: count[0]].copy(), records[: count[0]].copy()
+                    # As bytes, since NumPy would not copy the padding between fields.
+                    filled = records[: count[0]].view(np.uint8).copy().view(dtype)
+                    yield ids[: count[0]].copy(), filled
         finally:
             if self._store is not None:  # the collector may have finalized the store first
                 lib.ev_scan_end(self._store)

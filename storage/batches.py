@@ -65,7 +65,14 @@ def as_records(ids: Ids, records: NDArray[np.void], dtype: np.dtype[np.void]) ->
         raise TypeError(f"records must be an array of the table's record_dtype, {dtype}")
     if records.shape != ids.shape:
         raise ValueError(f"records has shape {records.shape}, but the ids call for {ids.shape}")
-    return np.ascontiguousarray(records)
+    records = np.ascontiguousarray(records)
+    if dtype.itemsize == sum(dtype[name].itemsize for name in dtype.names or ()):
+        return records
+    # NumPy leaves the padding of what it copies undefined, and that must not reach the log.
+    padded = np.zeros(records.shape, dtype)
+    for name in dtype.names or ():
+        padded[name] = records[name]
+    return padded
 
 
 def check_out(out: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

@@ -68,7 +68,12 @@ class Checkpointer:
 
     def is_due(self, step: int) -> bool:
         """Whether the end of `step` starts a checkpoint."""
-        return self._autocommit and not self._pauses and self._schedule.is_due(step)
+        return self._autocommit and not self._pauses and self._schedule.is_due(step, self._has_room)
+
+    def _has_room(self) -> bool:
+        """Whether a checkpoint could start without making training wait for an earlier one."""
+        state = self._store._engine.state()
+        return state.version - state.version_durable < max(self._window, 1)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -189,7 +194,7 @@ class Checkpointer:
         store = self._store
         if store.readonly:
             return
-        store._engine.expect_close()
+        store._engine.advise(page_cache=True)  # whoever opens the store next reads these rows
         if self._autocommit:
             is_half = self._pauses or commits.is_half_a_step(
                 pushed=store.mid_step,

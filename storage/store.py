@@ -248,6 +248,7 @@ class Store(StoreLike):
                 table.spec.require_same(spec, name)
                 if spec.optimizer and not self.readonly:
                     table.set_optimizer(spec.optimizer)
+                    table.contains([])  # builds the index now, not in the first step
                 return table
             if self.readonly:
                 raise StorageError(f"{self.path} is open read-only, and has no table {name!r}")
@@ -362,6 +363,10 @@ class Store(StoreLike):
             if moved := self.version != before:
                 self._restore()
             return moved
+
+    def bypass_page_cache(self) -> None:
+        """Write rows straight to the device from now on: for a load that nothing will soon read."""
+        self._engine.advise(page_cache=False)
 
     def compact(self) -> None:
         with self._lock:

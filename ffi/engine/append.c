@@ -100,20 +100,22 @@ static ev_status open_chunk(ev_log *log)
     return EV_OK;
 }
 
+/* A chunk ends where a huge page of its file does. Written whole, it is cached and mapped as one,
+ * which makes reading a row there about twice as fast. */
 static uint32_t rows_that_fit(const ev_chunk *chunk, uint32_t record_bytes)
 {
-    if (!chunk || chunk->bytes + BLOCK_OVERHEAD_BYTES > EV_CHUNK_BYTES) return 0;
-    uint64_t room = EV_CHUNK_BYTES - chunk->bytes - BLOCK_OVERHEAD_BYTES;
-    return (uint32_t)EV_MIN(room / (record_bytes + COLUMN_BYTES_MAX), EV_BLOCK_ROWS_MAX);
+    if (!chunk) return 0;
+    uint64_t capacity = EV_CHUNK_BYTES - chunk->offset % EV_CHUNK_BYTES;
+    uint64_t row_bytes = record_bytes + COLUMN_BYTES_MAX;
+    if (chunk->bytes + EV_PAGE_BYTES > capacity) return 0;
+    if (!chunk->bytes && capacity < BLOCK_OVERHEAD_BYTES + row_bytes) return 1;
+    return (uint32_t)EV_MIN((capacity - chunk->bytes - BLOCK_OVERHEAD_BYTES) / row_bytes, EV_BLOCK_ROWS_MAX);
 }
 
 static ev_status open_block(ev_log *log, uint32_t space, uint32_t record_bytes)
 {
-    bool was_full = log->open && log->open->count == log->open->fates.capacity;
     close_block(log);
-    /* Room for the widest epochs was left over; a block in that corner would be mostly header. */
-    uint32_t rows_min = was_full && log->chunk->bytes > EV_CHUNK_BYTES / 8 * 7 ? UINT32_MAX : 1;
-    if (rows_that_fit(log->chunk, record_bytes) < rows_min) {
+    if (!rows_that_fit(log->chunk, record_bytes)) {
         ev_log_submit(log);
         EV_TRY(open_chunk(log));
     }

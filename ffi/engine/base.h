@@ -90,6 +90,9 @@ EV_INLINE void ev_prefetch_bytes(const void *start, size_t bytes)
         __builtin_prefetch((const void *)line);
 }
 
+/* How many rows ahead of the one in hand to ask for, so that memory is kept busy. */
+EV_INLINE size_t ev_rows_ahead(size_t row_bytes) { return 8192 / (row_bytes + 64) + 2; }
+
 uint64_t ev_nanoseconds(void);
 /* Keys the hash tables, so that no choice of ids makes them slow. No result depends on it. */
 extern uint64_t ev_hash_key;

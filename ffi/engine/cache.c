@@ -19,7 +19,7 @@ static ev_status add_slab(ev_cache *cache, ev_space *space)
     }
     uint32_t number = cache->spare_slabs.items[--cache->spare_slabs.count];
     int64_t *ids = (int64_t *)(records + ev_round_up((size_t)capacity * space->stride, 8));
-    cache->fronts.items[number] = (ev_slab_front){records, states};
+    cache->fronts.items[number] = (ev_slab_front){records, states, 0};
     cache->slabs.items[number] = (ev_slab){space, ids, (uint64_t *)ids + capacity, .capacity = capacity};
     EV_APPEND(space->open_slabs) = number;
     space->slabs++;
@@ -74,7 +74,8 @@ ev_status ev_cache_write_out(ev_cache *cache, uint64_t place)
     int64_t id = slab->ids[ev_place_slot(place)];
     if (*address) ev_log_retire(log, *address, epoch);
     /* A row that stays cached and keeps changing will be replaced before anyone reads it. */
-    log->chunk->rarely_read &= *address && !cache->has_evicted && !cache->is_closing;
+    if (cache->page_caching == EV_CACHE_AS_FITS) log->chunk->rarely_read &= *address && !cache->has_evicted;
+    else log->chunk->rarely_read &= cache->page_caching == EV_CACHE_NEVER;
     *address = ev_log_append(log, id, epoch, record, ev_crc_record(id, record, space->record_bytes));
     *state &= (uint8_t)~EV_TAG;
     return EV_OK;
@@ -83,7 +84,7 @@ ev_status ev_cache_write_out(ev_cache *cache, uint64_t place)
 ev_status ev_cache_flush_slab(ev_cache *cache, size_t number, uint32_t tags)
 {
     ev_slab *slab = &cache->slabs.items[number];
-    if (!(slab->tags & tags)) return EV_OK;
+    if (!(cache->fronts.items[number].tags & tags)) return EV_OK;
     const uint8_t *states = cache->fronts.items[number].states;
     uint16_t slots[slab->untouched + 1];
     size_t count = 0;
@@ -96,7 +97,7 @@ ev_status ev_cache_flush_slab(ev_cache *cache, size_t number, uint32_t tags)
         ev_prefetch_bytes(ev_cache_record(cache, slab->space, ahead), slab->space->record_bytes);
         EV_TRY(ev_cache_write_out(cache, ev_cache_place(number, slots[i])));
     }
-    slab->tags &= ~tags;
+    cache->fronts.items[number].tags &= ~tags;
     return ev_log_settle_if_due(cache->log);
 }
 

@@ -37,6 +37,7 @@ typedef struct {
 /* What a lookup needs of a slab, packed tight so that all of it stays in the CPU's cache. */
 typedef struct {
     uint8_t *records, *states;
+    _Atomic uint32_t tags; /* A bit for each tag that a slot may carry. */
 } ev_slab_front;
 
 typedef struct {
@@ -45,7 +46,6 @@ typedef struct {
     uint64_t *addresses; /* Of a free slot: the next free slot. */
     uint32_t capacity, used;
     uint32_t untouched, first_free; /* Slots from `untouched` on have never been used. */
-    _Atomic uint32_t tags;          /* A bit for each tag that a slot may carry. */
 } ev_slab;
 
 typedef struct {
@@ -58,7 +58,8 @@ typedef struct {
     uint32_t tag;
     uint64_t epochs[EV_TAG + 1]; /* Of each tag. */
     bool is_checkpointing; /* If not, no row is frozen. */
-    bool has_evicted, is_closing;
+    bool has_evicted;
+    ev_page_caching page_caching;
     struct {
         size_t slab;
         uint64_t seen, hot; /* In this lap. */
@@ -105,22 +106,25 @@ EV_INLINE bool ev_cache_is_frozen(const ev_cache *cache, uint8_t state)
 
 EV_INLINE uint32_t ev_cache_frozen_tags(const ev_cache *cache) { return ~(1u | 1u << cache->tag); }
 
+EV_INLINE uint8_t ev_heated(uint8_t state)
+{
+    return (uint8_t)(state + ((state & EV_HEAT) != EV_HEAT) * EV_HEAT_STEP);
+}
+
 /* Note a use. Threads may race here; a lost update only costs a little heat. */
 EV_INLINE void ev_cache_warm(uint8_t *state)
 {
     uint8_t now = __atomic_load_n(state, __ATOMIC_RELAXED);
-    if ((now & EV_HEAT) != EV_HEAT) __atomic_store_n(state, now + EV_HEAT_STEP, __ATOMIC_RELAXED);
+    if ((now & EV_HEAT) != EV_HEAT) __atomic_store_n(state, ev_heated(now), __ATOMIC_RELAXED);
 }
 
-/* Mark a slot that is not frozen as changed in this epoch. */
-EV_INLINE void ev_cache_dirty(ev_cache *cache, uint64_t place)
+/* Give a slot that is not frozen this state, and mark it as changed in this epoch. */
+EV_INLINE void ev_cache_dirty(ev_cache *cache, uint64_t place, uint8_t state)
 {
-    uint8_t *state = ev_cache_state(cache, place);
-    if (*state & EV_TAG) return;
-    *state |= (uint8_t)cache->tag;
-    _Atomic uint32_t *tags = &cache->slabs.items[ev_place_slab(place)].tags;
+    _Atomic uint32_t *tags = &cache->fronts.items[ev_place_slab(place)].tags;
     if (!(atomic_load_explicit(tags, memory_order_relaxed) >> cache->tag & 1))
         *tags |= 1u << cache->tag;
+    *ev_cache_state(cache, place) = (uint8_t)(state | cache->tag);
 }
 
 /* cache.c */

@@ -22,7 +22,6 @@ static ev_status find(const ev_cache *cache, ev_working_set *set, ev_space *spac
         uint64_t place = set->places[i];
         if (place & EV_CACHED) {
             set->records[i] = ev_cache_record(cache, space, place);
-            __builtin_prefetch(ev_cache_state(cache, place));
             continue;
         }
         set->addresses[i] = place;
@@ -126,16 +125,16 @@ static void abandon(ev_cache *cache, ev_working_set *set)
 
 static void publish(ev_cache *cache, ev_working_set *set, bool changed)
 {
-    for (size_t i = 0, k = 0; changed && i < set->count; i++) {
-        bool was_absent = k < set->absent_count && set->absent[k] == i;
-        k += was_absent;
-        if (!set->places[i]) continue;
-        ev_cache_dirty(cache, set->places[i]);
-        if (!was_absent) ev_cache_warm(ev_cache_state(cache, set->places[i]));
+    const uint64_t *places = set->places;
+    for (size_t i = 0, count = changed ? set->count : 0; i < count; i++) {
+        uint64_t ahead = places[EV_MIN(i + 32, count - 1)];
+        if (ahead) __builtin_prefetch(ev_cache_state(cache, ahead), 1);
+        if (places[i]) ev_cache_dirty(cache, places[i], ev_heated(*ev_cache_state(cache, places[i])));
     }
     for (size_t k = 0; k < set->absent_count; k++) {
         uint32_t i = set->absent[k], ahead = set->absent[EV_MIN(k + 16, set->absent_count - 1)];
         if (set->addresses[ahead]) ev_index_prefetch(&set->space->index, set->ids[ahead]);
+        *ev_cache_state(cache, places[i]) &= (uint8_t)~EV_HEAT; /* It enters cold. */
         if (set->addresses[i])
             __atomic_store_n(ev_index_entry(&set->space->index, set->ids[i]), set->places[i],
                              __ATOMIC_RELAXED);

@@ -107,13 +107,26 @@ static ev_status choose_victim(ev_store *store, uint64_t horizon, bool all, uint
     return EV_OK;
 }
 
-/* Point the index, or the row's slot, at a live record's copy. */
-static void follow(ev_store *store, ev_space *space, int64_t id, uint64_t from, uint64_t to)
+static ev_status move_live(ev_store *store, ev_space *space, const ev_block *block, uint32_t row)
 {
-    uint64_t *entry = ev_index_entry(&space->index, id);
+    uint64_t unindexed = ev_address(block, row), *entry = &unindexed;
+    if (space && space->is_indexed) entry = ev_index_entry(&space->index, ev_block_id(block, row));
     if (entry && *entry & EV_CACHED) entry = ev_cache_address(&store->cache, *entry);
-    assert(entry && *entry == from);
-    *entry = to;
+    if (!entry || *entry != ev_address(block, row))
+        return ev_fail(EV_CORRUPT, "%s holds a record that makes no sense",
+                       ev_log_file(&store->log, block->segment->number));
+    return ev_log_copy(&store->log, block, row, ev_block_born(block, row), entry);
+}
+
+/* The copy must never look live, not even until the next settling: an index may be built first. */
+static ev_status move_dead(ev_log *log, const ev_block *block, uint32_t row, uint64_t died)
+{
+    uint64_t address;
+    EV_TRY(ev_log_copy(log, block, row, ev_block_born(block, row), &address));
+    ev_log_retire(log, address, died);
+    ev_status status = ev_log_bury(log, log->open, ev_address_row(address), died);
+    if (status != EV_OK) ev_log_discard(log, log->open, ev_address_row(address));
+    return status;
 }
 
 static ev_status move_records(ev_store *store, ev_block *block, uint32_t start)
@@ -130,10 +143,8 @@ static ev_status move_records(ev_store *store, ev_block *block, uint32_t start)
     for (uint32_t i = 0; i < count; i++) {
         ev_prefetch_bytes(ev_block_record(block, rows[EV_MIN(i + 4, count - 1)]), block->record_bytes);
         uint32_t row = rows[i];
-        uint64_t died = ev_fates_died(&block->fates, row), address;
-        EV_TRY(ev_log_copy(log, block, row, ev_block_born(block, row), &address));
-        if (died != EV_LIVE) ev_log_retire(log, address, died);
-        else if (is_indexed) follow(store, space, ev_block_id(block, row), ev_address(block, row), address);
+        uint64_t died = ev_fates_died(&block->fates, row);
+        EV_TRY(died == EV_LIVE ? move_live(store, space, block, row) : move_dead(log, block, row, died));
         ev_log_discard(log, block, row);
     }
     return EV_OK;
@@ -260,6 +271,7 @@ ev_status ev_compaction_pass(ev_store *store, bool all, uint64_t *turn)
     size_t segments = log->segments.count;
     store->keeper.pass++;
     ev_status status = empty_victims(store, all, turn, &doomed);
+    if (status == EV_OK && all) EV_APPEND(doomed) = EV_SPARE_SPACE;
     if (status == EV_OK && doomed.count) status = delete_victims(store, &doomed, turn);
     free(doomed.items);
     /* If that gained nothing, neither will another try before more is written. */

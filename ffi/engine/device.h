@@ -13,6 +13,9 @@ typedef struct {
     uint64_t epoch_limit;
 } ev_extent;
 
+/* No segment has this number. Removing it frees any space that the device keeps for reuse. */
+#define EV_SPARE_SPACE 0
+
 typedef struct {
     void *context;
     /* `offset` is the segment's length so far. It, `bytes` and `data` are multiples of 4096.

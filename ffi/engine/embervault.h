@@ -97,8 +97,9 @@ typedef struct {
 } ev_stats;
 
 ev_status ev_open(const ev_options *options, ev_store **store);
-/* Say that what is written from now on is likely to be read soon, by whoever opens it next. */
-ev_status ev_expect_close(ev_store *store);
+/* Say whether rows written from now on should stay in the page cache. The first advice holds. */
+typedef enum { EV_CACHE_AS_FITS, EV_CACHE_ALWAYS, EV_CACHE_NEVER } ev_page_caching;
+ev_status ev_advise(ev_store *store, ev_page_caching caching);
 /* Finish the checkpoints in flight, drop what is uncommitted, and let go of memory and files.
  * The store and its tables then refuse calls; their pointers stay valid until `ev_free`. */
 void ev_close(ev_store *store);

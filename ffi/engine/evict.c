@@ -63,8 +63,8 @@ static ev_status vacate(ev_cache *cache, size_t number)
         memcpy(ev_cache_record(cache, space, to), ev_cache_record(cache, space, from), space->stride);
         *ev_cache_id(cache, to) = slab->ids[slot];
         *ev_cache_address(cache, to) = slab->addresses[slot];
-        *ev_cache_state(cache, to) = state & (uint8_t)~EV_TAG;
-        if (state & EV_TAG) ev_cache_dirty(cache, to);
+        *ev_cache_state(cache, to) = state;
+        if (state & EV_TAG) ev_cache_dirty(cache, to, state);
         *ev_index_entry(&space->index, slab->ids[slot]) = to;
     }
     ev_cache_drop_slab(cache, number);

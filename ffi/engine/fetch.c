@@ -2,7 +2,7 @@
 #include "store.h"
 
 #define RUN 256
-#define AHEAD 12
+#define AHEAD 16
 /* A lone fault costs as much as a hundred pieces of advice, so a rare cold row is worth it. */
 #define COLD_CALLS 8
 #define SAMPLES_MAX 32

@@ -1,21 +1,20 @@
 #include "gather.h"
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #include "parallel.h"
 
 #define BUFFER_BYTES ((size_t)128 << 10)
 #define TASKS_PER_THREAD 8
-#define AHEAD 16
 /* An output this large would only push the rows out of the processor's cache. */
 #define STREAMED_BYTES ((size_t)16 << 20)
 
 EV_INLINE void copy_rows_of(const void *const *rows, size_t count, uint8_t *out, size_t row_bytes)
 {
-    for (size_t i = 0; i < count; i++) {
-        ev_prefetch_bytes(rows[EV_MIN(i + AHEAD, count - 1)], row_bytes);
+    for (size_t i = 0, ahead = ev_rows_ahead(row_bytes); i < count; i++) {
+        ev_prefetch_bytes(rows[EV_MIN(i + ahead, count - 1)], row_bytes);
         memcpy(out + i * row_bytes, rows[i], row_bytes);
     }
 }
@@ -32,24 +31,31 @@ EV_VECTORIZED static void copy_rows(const void *const *rows, size_t count, uint8
     }
 }
 
-/* Returns false if it cannot be done here. */
-static bool stream_rows(const void *const *rows, size_t count, uint8_t *out, size_t row_bytes)
-{
 #if defined(__x86_64__)
-    if (((uintptr_t)out | row_bytes) % 16) return false;
-    for (size_t i = 0; i < count; i++) {
-        ev_prefetch_bytes(rows[EV_MIN(i + AHEAD, count - 1)], row_bytes);
-        const __m128i *from = rows[i];
-        __m128i *to = (__m128i *)(out + i * row_bytes);
-#pragma GCC unroll 4
-        for (size_t k = 0; k < row_bytes / 16; k++) _mm_stream_si128(to + k, _mm_loadu_si128(from + k));
+__attribute__((target("avx512f"))) static void stream_rows(const void *const *rows, size_t count,
+                                                           uint8_t *out, size_t row_bytes)
+{
+    for (size_t i = 0, ahead = ev_rows_ahead(row_bytes); i < count; i++) {
+        ev_prefetch_bytes(rows[EV_MIN(i + ahead, count - 1)], row_bytes);
+        const uint8_t *row = rows[i];
+        for (size_t at = 0; at < row_bytes; at += 64)
+            _mm512_stream_si512((void *)(out + i * row_bytes + at), _mm512_loadu_si512(row + at));
     }
     _mm_sfence();
-    return true;
-#else
-    (void)rows, (void)count, (void)out, (void)row_bytes;
-    return false;
+}
 #endif
+
+typedef void (*copier)(const void *const *rows, size_t count, uint8_t *out, size_t row_bytes);
+
+/* Stores past the cache pay only when each is a whole line. */
+static copier copier_for(const void *out, size_t rows, size_t row_bytes)
+{
+    bool streams = rows * row_bytes >= STREAMED_BYTES && ((uintptr_t)out | row_bytes) % 64 == 0;
+#if defined(__x86_64__)
+    if (streams && __builtin_cpu_supports("avx512f")) return stream_rows;
+#endif
+    (void)streams;
+    return copy_rows;
 }
 
 static ev_status run_task(void *context, size_t task)
@@ -69,12 +75,10 @@ static ev_status run_task(void *context, size_t task)
     do {
         size_t count = EV_MIN(end - at, EV_MIN(EV_GATHER_RUN, BUFFER_BYTES / row_bytes));
         EV_TRY(gather->resolve(gather, at, count, rows, buffer));
-        for (size_t i = 0; i < EV_MIN(count, AHEAD); i++) ev_prefetch_bytes(rows[i], row_bytes);
+        for (size_t i = 0; i < EV_MIN(count, ev_rows_ahead(row_bytes)); i++) ev_prefetch_bytes(rows[i], row_bytes);
         uint8_t *out = gather->out;
         if (batch->offsets) kernels->pool(batch, rows, at, count, &first, last, gather->dim, out);
-        else if (outputs * row_bytes < STREAMED_BYTES ||
-                 !stream_rows(rows, count, out + at * row_bytes, row_bytes))
-            copy_rows(rows, count, out + at * row_bytes, row_bytes);
+        else copier_for(out, outputs, row_bytes)(rows, count, out + at * row_bytes, row_bytes);
         at += count;
     } while (at < end);
     return EV_OK;

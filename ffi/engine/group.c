@@ -42,6 +42,17 @@ ev_status ev_check_batch(const ev_batch *batch, int64_t vocabulary_size, bool is
     return EV_OK;
 }
 
+/* For each byte, the numbers of its set bits: with it, eight positions are sorted out at a time. */
+typedef uint32_t eight __attribute__((vector_size(32)));
+static eight set_bits[256];
+
+__attribute__((constructor)) static void list_set_bits(void)
+{
+    for (uint32_t byte = 0; byte < 256; byte++)
+        for (uint32_t bit = 0, count = 0; bit < 8; bit++)
+            if (byte >> bit & 1) set_bits[byte][count++] = bit;
+}
+
 EV_VECTORIZED static size_t select_positions(const ev_batch *batch, uint64_t part, uint64_t parts,
                                              uint32_t *positions)
 {
@@ -49,15 +60,19 @@ EV_VECTORIZED static size_t select_positions(const ev_batch *batch, uint64_t par
     const int64_t *ids = batch->ids, padding = batch->padding_id;
     size_t selected = 0, count = (size_t)batch->count;
     for (size_t at = 0; at < count; at += RUN) {
-        uint8_t ours[RUN];
+        uint8_t ours[RUN + 8];
         size_t run = EV_MIN(RUN, count - at);
         for (size_t i = 0; i < run; i++) {
             uint64_t hash = (uint64_t)ids[at + i] * EV_GOLDEN >> 32;
             ours[i] = (hash * parts >> 32 == part) & !(has_padding & (ids[at + i] == padding));
         }
-        for (size_t i = 0; i < run; i++) {
-            positions[selected] = (uint32_t)(at + i);
-            selected += ours[i];
+        memset(ours + run, 0, 8);
+        for (size_t i = 0; i < run; i += 8) {
+            uint64_t flags;
+            memcpy(&flags, ours + i, sizeof flags);
+            eight chosen = set_bits[flags * 0x0102040810204080u >> 56] + (uint32_t)(at + i);
+            memcpy(positions + selected, &chosen, sizeof chosen);
+            selected += flags * 0x0101010101010101u >> 56;
         }
     }
     return selected;
@@ -101,8 +116,8 @@ EV_VECTORIZED static void number_groups(ev_groups *groups, const int64_t *batch_
 
 ev_status ev_groups_find(ev_groups *groups, const ev_batch *batch, size_t part, size_t parts)
 {
-    EV_TRY(ev_scratch_reset(&groups->position_scratch, ((size_t)batch->count + 1) * 4));
-    EV_CARVE(&groups->position_scratch, groups->positions, (size_t)batch->count + 1);
+    EV_TRY(ev_scratch_reset(&groups->position_scratch, ((size_t)batch->count + 8) * 4));
+    EV_CARVE(&groups->position_scratch, groups->positions, (size_t)batch->count + 8);
     size_t count = groups->position_count = select_positions(batch, part, parts, groups->positions);
 
     size_t slots = 16;

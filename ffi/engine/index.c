@@ -5,7 +5,8 @@
 #define ENTRIES (BUCKETS * WAYS)
 #define FILL_MAX (ENTRIES / 8 * 7)
 #define DEPTH_MASK 63u
-#define RUN 128
+#define RUN 512
+#define AHEAD 96
 
 typedef struct {
     int64_t ids[WAYS];
@@ -73,40 +74,53 @@ void ev_index_prefetch(const ev_index *index, int64_t id)
     if (index->directory) __builtin_prefetch(home_of(index, hash_of(id)));
 }
 
+/* The place of `id` in this one bucket, or 0. */
+EV_INLINE uint64_t place_in(const bucket *bucket, int64_t id)
+{
+    typedef int64_t ways __attribute__((vector_size(WAYS * 8), may_alias));
+    ways hits = (*(const ways *)bucket->ids == id) & *(const ways *)bucket->places;
+    return (uint64_t)((hits[0] | hits[2]) | (hits[1] | hits[3]));
+}
+
 /* Look in one bucket for each id, without branching. Ids whose bucket overflowed wait for another
  * round, by which time the next bucket has been fetched. */
-EV_VECTORIZED static void find_run(const ev_index *index, const int64_t *ids, size_t count,
-                                   uint64_t *places)
+EV_VECTORIZED static void find_run(const ev_index *index, const int64_t *restrict ids, size_t count,
+                                   uint64_t *restrict places)
 {
     uint64_t prefixes[RUN], offsets[RUN];
     const bucket *buckets[RUN];
-    uint8_t waiting[RUN];
+    uint16_t waiting[RUN];
     for (size_t i = 0; i < count; i++) {
         uint64_t hash = hash_of(ids[i]);
         prefixes[i] = prefix_of(hash, index->depth);
         offsets[i] = hash % BUCKETS;
-        waiting[i] = (uint8_t)i;
     }
-    for (size_t i = 0; i < count; i++)
-        __builtin_prefetch(buckets[i] = piece_at(index, prefixes[i]) + offsets[i]);
-    while (count) {
-        size_t left = 0;
-        for (size_t k = 0; k < count; k++) {
-            size_t i = waiting[k];
-            const bucket *bucket = buckets[i];
-            uint64_t place = 0;
-            for (int way = 0; way < WAYS; way++)
-                place |= bucket->places[way] & -(uint64_t)(bucket->ids[way] == ids[i]);
-            places[i] = place;
-            waiting[left] = (uint8_t)i;
-            left += !place & !!bucket->places[WAYS - 1];
+    for (size_t i = 0; i < count; i++) buckets[i] = piece_at(index, prefixes[i]) + offsets[i];
+    for (size_t i = 0; i < EV_MIN(count, AHEAD); i++) __builtin_prefetch(buckets[i]);
+    for (size_t i = 0; i < count; i++) {
+        __builtin_prefetch(buckets[EV_MIN(i + AHEAD, count - 1)]);
+        places[i] = place_in(buckets[i], ids[i]);
+    }
+    size_t left = 0;
+    for (size_t i = 0; i < count; i++) {
+        waiting[left] = (uint16_t)i;
+        left += !places[i];
+    }
+    while (left) {
+        size_t overflowed = 0;
+        for (size_t k = 0; k < left; k++) {
+            size_t i = waiting[overflowed] = waiting[k];
+            overflowed += !places[i] & !!buckets[i]->places[WAYS - 1];
         }
+        left = overflowed;
         for (size_t k = 0; k < left; k++) {
             const bucket **next = &buckets[waiting[k]];
             if ((uintptr_t)++*next % EV_PIECE_BYTES == 0) *next -= BUCKETS;
             __builtin_prefetch(*next);
+            __builtin_prefetch(*next + 1);
         }
-        count = left;
+        for (size_t k = 0; k < left; k++)
+            places[waiting[k]] = place_in(buckets[waiting[k]], ids[waiting[k]]);
     }
 }
 

@@ -35,7 +35,7 @@ static ev_status write_checkpoint(ev_store *store, uint64_t *turn)
     ev_cache *cache = &store->cache;
     ev_cut cut = store->checkpoints.items[0];
     for (size_t slab = 0; slab < cache->slabs.count; slab++) {
-        if (!(cache->slabs.items[slab].tags >> cut.tag & 1)) continue;
+        if (!(cache->fronts.items[slab].tags >> cut.tag & 1)) continue;
         EV_TRY(ev_cache_flush_slab(cache, slab, 1u << cut.tag));
         EV_TRY(ev_turn_yield_if_over(store, turn));
     }

@@ -4,8 +4,6 @@
 #include "kernels.h"
 
 #define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
-/* How many rows ahead memory is asked for. */
-#define AHEAD 12
 
 #include "optimizers.inc"
 
@@ -62,12 +60,13 @@ static void scale_bags(const ev_batch *batch, void *scales)
 EV_VECTORIZED static void pool(const ev_batch *batch, const void *const *rows, size_t start,
                                size_t count, size_t *bag, size_t bag_end, uint32_t dim, void *out)
 {
+    const size_t ahead = ev_rows_ahead(dim * sizeof(REAL));
     for (size_t at = start, end = start + count; *bag < bag_end; ++*bag) {
         REAL *restrict sum = (REAL *)out + *bag * dim;
         size_t bag_start = (size_t)batch->offsets[*bag], bag_stop = (size_t)batch->offsets[*bag + 1];
         if (at == bag_start) EACH(i, dim) sum[i] = 0;
         for (; at < EV_MIN(end, bag_stop); at++) {
-            if (at + AHEAD < end) ev_prefetch_bytes(rows[at + AHEAD - start], dim * sizeof(REAL));
+            if (at + ahead < end) ev_prefetch_bytes(rows[at + ahead - start], dim * sizeof(REAL));
             if (ev_is_padding(batch, batch->ids[at])) continue;
             const REAL *row = rows[at - start], weight = weight_at(batch, (int64_t)at);
             EACH(i, dim) sum[i] += weight * row[i];
@@ -95,9 +94,10 @@ EV_INLINE double sum_rows(ev_groups *groups, const ev_gradients *gradients, bool
         targets[group] = needs_row ? next : lone;
         next += needs_row ? dim : 0;
     }
+    const size_t ahead = ev_rows_ahead(dim * sizeof(REAL));
     BITS largest = 0;
     for (size_t k = 0, count = groups->position_count; k < count; k++) {
-        ev_prefetch_bytes(GRADIENT(positions[EV_MIN(k + AHEAD, count - 1)]), dim * sizeof(REAL));
+        ev_prefetch_bytes(GRADIENT(positions[EV_MIN(k + ahead, count - 1)]), dim * sizeof(REAL));
         const REAL *gradient = GRADIENT(positions[k]);
         REAL *sum = (REAL *)targets[group_of[k]];
         if (sum == gradient) largest = largest_bits(gradient, dim, largest);
@@ -151,9 +151,10 @@ EV_INLINE double update_rows(const ev_step *step, const ev_groups *groups, uint8
     const size_t slots_at = ev_weight_bytes(layout), slot_values = ev_slot_values(layout);
     const size_t count = groups->count, record_bytes = layout->record_bytes;
     REAL copy[EV_DIM_MAX * (1 + EV_SLOTS_MAX)] __attribute__((aligned(64)));
+    const size_t lead = ev_rows_ahead(record_bytes);
     BITS largest = 0;
     for (size_t group = 0; group < count; group++) {
-        size_t ahead = EV_MIN(group + AHEAD, count - 1);
+        size_t ahead = EV_MIN(group + lead, count - 1);
         if (records[ahead]) ev_prefetch_bytes(records[ahead], record_bytes);
         ev_prefetch_bytes(groups->grads[ahead], dim * sizeof(REAL));
         uint8_t *record = records[group];

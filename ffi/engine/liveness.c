@@ -60,13 +60,24 @@ ev_status ev_log_bury(ev_log *log, ev_block *block, uint32_t row, uint64_t died)
     return EV_OK;
 }
 
+static void prefetch_fate(const ev_log *log, uint64_t address)
+{
+    const ev_block *block = ev_log_block(log, address);
+    uint32_t row = ev_address_row(address);
+    __builtin_prefetch(block->fates.codes + row * block->fates.bits / 16, 1);
+    __builtin_prefetch(block->epochs + row * block->epoch_width);
+}
+
 ev_status ev_log_settle(ev_log *log)
 {
     while (log->retirements.count) {
+        if (log->retirements.count > 16)
+            prefetch_fate(log, log->retirements.items[log->retirements.count - 16].address);
         ev_retirement retired = log->retirements.items[log->retirements.count - 1];
         ev_block *block = ev_log_block(log, retired.address);
         EV_TRY(ev_log_reserve(log, EV_RETIREMENTS, 0));
-        EV_TRY(ev_log_bury(log, block, ev_address_row(retired.address), retired.epoch));
+        uint32_t row = ev_address_row(retired.address);
+        if (ev_fates_died(&block->fates, row) == EV_LIVE) EV_TRY(ev_log_bury(log, block, row, retired.epoch));
         ev_log_append(log, (int64_t)retired.address, retired.epoch, NULL, 0);
         log->retirements.count--;
     }

@@ -121,9 +121,15 @@ static void release(ev_store *store)
     EV_RELEASE(store->findings);
 }
 
-ev_status ev_expect_close(ev_store *store)
+static ev_status advise(ev_cache *cache, ev_page_caching caching)
 {
-    EV_RETURN_LOCKED(store, EV_LOOK, (store->cache.is_closing = true, EV_OK));
+    if (cache->page_caching == EV_CACHE_AS_FITS) cache->page_caching = caching;
+    return EV_OK;
+}
+
+ev_status ev_advise(ev_store *store, ev_page_caching caching)
+{
+    EV_RETURN_LOCKED(store, EV_LOOK, advise(&store->cache, caching));
 }
 
 void ev_close(ev_store *store)
