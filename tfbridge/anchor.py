@@ -93,6 +93,7 @@ def add_anchor(layer: Any, binding: TableBinding) -> Any:
     anchor = layer.add_weight(
         name="embeddings", shape=shape, dtype=dtype, initializer="zeros", **no_autocast
     )
-    anchor.__class__ = _anchor_class(type(anchor))
+    kind: type = type(anchor)
+    anchor.__class__ = _anchor_class(kind)
     anchor.binding = binding
     return anchor

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from embervault.storage.protocol import StoreLike
@@ -70,7 +70,7 @@ class CrashRecovery(keras.callbacks.Callback):
                 recovery.load()
             recovery.steps, recovery.position = state.get("steps", 0), fresh
         self.resumed_from_step = recovery.steps
-        recovery.start()
+        recovery.start(_weakly(fit))
 
     def _pass_over(self) -> None:
         """A later `fit` of the script was running, and will restore its own optimizer."""
@@ -150,6 +150,12 @@ class CrashRecovery(keras.callbacks.Callback):
         kinds = keras.callbacks
         known = kinds.EarlyStopping, kinds.ReduceLROnPlateau, kinds.ModelCheckpoint
         return [callback for callback in self._fit.callbacks if isinstance(callback, known)]
+
+
+def _weakly(fit: RunningFit) -> Callable[[], bool]:
+    """The store must not keep the data of a failed `fit` alive."""
+    reference = weakref.ref(fit)
+    return lambda: (alive := reference()) is None or alive.has_ended()
 
 
 def _memory_of(callback: Any) -> dict[str, Any]:

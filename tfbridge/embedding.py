@@ -37,6 +37,8 @@ class Embedding(keras.layers.Layer):
         table_dtype: "float16" or "bfloat16" stores the weights in half the space.
     """
 
+    built: bool
+
     def __init__(
         self,
         input_dim: int | None,
@@ -70,6 +72,8 @@ class Embedding(keras.layers.Layer):
         if weights is not None:
             listed = isinstance(weights, list) and len(weights) == 1 and np.ndim(weights[0]) == 2
             weights = opening.check_matrix(weights[0] if listed else weights, input_dim, output_dim)
+            if input_dim is not None:  # no id is left for the initializer
+                embeddings_initializer = Zeros()
         wide = self.dtype_policy.variable_dtype == "float64"
         spec = TableSpec(
             output_dim,
@@ -179,7 +183,7 @@ class Embedding(keras.layers.Layer):
         saving.save_to_keras(self.binding, store)
 
     def load_own_variables(self, store: Any) -> None:
-        if "0" in store:  # saved by the stock layer
+        if list(store.keys()) == ["0"]:  # saved by the stock layer
             self.set_weights([store["0"]])
         else:
             saving.load_from_keras(self.binding, store)
@@ -202,7 +206,8 @@ class Embedding(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Embedding":
         lifecycle = config.get("lifecycle")
-        return cls(**config | {"lifecycle": lifecycle and Lifecycle.from_json(lifecycle)})
+        config = config | {"lifecycle": lifecycle and Lifecycle.from_json(lifecycle)}
+        return cls(**config)
 
 
 def _check_arguments(constraint: Any, combiner: Any, store: Any, kwargs: dict[str, Any]) -> None:

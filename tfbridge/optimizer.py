@@ -27,7 +27,11 @@ class _Trainer:
         self.own = own
 
     def push(self, plan: dict[TableBinding, Optimizer], updates: list[Update], rate: Any) -> Any:
-        """Push each table's update, if any, and end the step. Returns a tensor that follows."""
+        """Push each table's update, if any, and end the step.
+
+        Returns a tensor for the dense update to wait for. It follows the first push, which refuses
+        the gradients of a NaN loss; the other pushes run beside the dense update.
+        """
         stores = {binding.steps: binding.store for binding in plan}
 
         def begin() -> None:
@@ -42,14 +46,14 @@ class _Trainer:
 
         done = run_python(begin)
         for binding, update in zip(plan, updates, strict=False):
-            with tf.control_dependencies(done):
-                done = [binding.push(update, rate)]
-        with tf.control_dependencies(done), tf.device(HOST):
-            pushed = tf.identity(rate)
-            with tf.control_dependencies(run_python(end)):
+            with tf.control_dependencies(done[-1:]):
+                done.append(binding.push(update, rate))
+        with tf.device(HOST):
+            with tf.control_dependencies(done[-1:]), tf.control_dependencies(run_python(end)):
                 for steps in stores:  # later pulls in the same graph wait for this write
                     steps.order.assign(0, read_value=False)
-        return pushed
+            with tf.control_dependencies(done[:2]):
+                return tf.identity(rate)
 
     def _take_over(self, binding: TableBinding, optimizer: Optimizer) -> None:
         """Checked at each step, since a load or another optimizer may have changed the table's."""
@@ -121,7 +125,7 @@ class _WrappedKeras3(_Wrapped):
             return
         dense, sparse = gradients.split(list(zip(grads, variables, strict=True)))
         build_optimizer(self, variables)
-        pushed = []
+        pushed: list[Any] = []
         if sparse:
             if scale := self.loss_scale_factor:
                 sparse = {table: gradients.scaled(g, 1 / scale) for table, g in sparse.items()}
@@ -132,12 +136,15 @@ class _WrappedKeras3(_Wrapped):
                 if factor is not None:
                     dense = [(gradients.scaled(g, factor), variable) for g, variable in dense]
                 pushed = [self._push(variables, sparse)]
-        # A refused push must leave the dense weights as they were.
         with tf.control_dependencies(pushed):
             if not sparse or any(gradient is not None for gradient, _ in dense):
                 super().apply([g for g, _ in dense], [variable for _, variable in dense])
             else:
-                getattr(self, "_iterations", self.iterations).assign_add(1)
+                self._counter().assign_add(1)
+
+    def _counter(self) -> Any:
+        """The variable that counts calls of `apply`. Later releases renamed it."""
+        return self._iterations if hasattr(self, "_iterations") else self.iterations
 
     def _dense_to_clip(self, dense: Pairs) -> list[Any]:
         """The dense gradients as Keras will have them when it takes their global norm."""
@@ -158,7 +165,7 @@ class _WrappedKeras3(_Wrapped):
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError("gradient_accumulation_steps needs one replica: use a larger batch")
         steps = self.gradient_accumulation_steps
-        due = tf.equal((getattr(self, "_iterations", self.iterations) + 1) % steps, 0)
+        due = tf.equal((self._counter() + 1) % steps, 0)
         totals = {table: gradients.accumulate(table, g, due) for table, g in sparse.items()}
         means = {table: gradients.scaled(total, 1 / steps) for table, total in totals.items()}
         means, factor = gradients.clipped(self, means, self._dense_to_clip(dense))
@@ -194,7 +201,6 @@ class _WrappedTfKeras(_Wrapped):
             dense = [(gradients.scaled(gradient, factor), variable) for gradient, variable in dense]
         if replicated and not aggregate:
             sparse = {table: gradients.first_replica_only(g) for table, g in sparse.items()}
-        # A refused push must leave the dense weights as they were.
         with tf.control_dependencies([self._push(variables, sparse)]):
             if all(gradient is None for gradient, _ in dense):
                 return gradients.count_iteration(self)
@@ -230,7 +236,7 @@ def wrap_optimizer(optimizer: Any, *, sparse: Optimizer | None = None) -> Any:
         raise TypeError(f"wrap_optimizer takes a Keras optimizer, not {type(optimizer).__name__}")
     if isinstance(inner, _Wrapped) and sparse is None:
         return optimizer
-    stock_class = getattr(inner, "stock_class", type(inner))
+    stock_class: type = getattr(inner, "stock_class", type(inner))
     check_options(inner)
     if sparse is None:
         engine_optimizer(inner, stock_class)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
@@ -64,7 +64,7 @@ class Recovery:
 
     Args:
         model: A built model.
-        optimizer: One optimizer or a list; by default `model.optimizer`.
+        optimizer: One optimizer or a list; by default, those that the model holds.
         store: By default, the store of the model's tables.
         extra: More variables to commit, such as those of metrics.
         metadata: Plain data that describes the run. A resume with other values is refused.
@@ -86,8 +86,9 @@ class Recovery:
         self.store = store_of(model, store)
         self.steps = 0
         self.position: dict[str, Any] = {}
-        optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         if optimizer is None:
+            optimizer = [value for value in vars(model).values() if _is_optimizer(value)]
+        if not optimizer:
             raise ValueError("pass the optimizer, or compile the model")
         self._model, self._extra = model, list(extra)
         self._optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -126,8 +127,9 @@ class Recovery:
             dense_state.unpack(variables[group], state["layouts"][group], data)
         self.steps, self.position = state["steps"], state["position"]
 
-    def start(self) -> None:
-        """Commit with the store from now on, taking the model as it is."""
+    def start(self, abandoned: Callable[[], bool] | None = None) -> None:
+        """Commit with the store, taking the model as it is, until `abandoned()` says to stop."""
+        self._steps.abandoned = abandoned
         self.store.set_attachment_provider(self._attachments)
         self._steps.deferred = self._steps.provided = True
         self._steps.in_step = self._steps.rewritten = False
@@ -166,7 +168,7 @@ class Recovery:
 
     def detach(self) -> None:
         """Let the optimizer end steps again. Until it does, commits still hold the dense state."""
-        self._steps.deferred = False
+        self._steps.deferred, self._steps.abandoned = False, None
 
     def __enter__(self) -> Self:
         self.restore()
@@ -220,7 +222,8 @@ class Recovery:
         if not (self._steps.in_step or self._steps.rewritten):
             raise _trained_apart()
         self.store.set_attachment_provider(None)
-        self.store.revert(self.store.versions()[-1].version)
+        # `versions()` lacks a checkpoint that is still in flight.
+        self.store.revert(getattr(self.store, "version", 0) or self.store.versions()[-1].version)
         self._steps.in_step = self._steps.rewritten = self._steps.provided = False
         for binding in bindings_of(self._model):
             binding.reopen()
@@ -228,6 +231,10 @@ class Recovery:
         if state.get("pushes") != self._pushes():
             raise _trained_apart()
         return state
+
+
+def _is_optimizer(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "apply_gradients")
 
 
 def _trained_apart() -> ValueError:

@@ -1,6 +1,9 @@
 """Bringing the data of a running `fit` to where an earlier run stopped."""
 
 import contextlib
+import sys
+import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +22,23 @@ class RunningFit:
 
     def __init__(self, model: Any) -> None:
         name = "epoch_iterator" if KERAS_3 else "data_handler"
-        frames = (frame.f_locals for frame in keras_frames() if frame.f_code.co_name == "fit")
-        found = next((variables for variables in frames if name in variables), None)
-        if found is None:
+        frames = (frame for frame in keras_frames() if frame.f_code.co_name == "fit")
+        frame = next((frame for frame in frames if name in frame.f_locals), None)
+        if frame is None:
             raise ValueError("CrashRecovery works inside model.fit: in a custom loop use Recovery")
+        found, self._frame, self._thread = frame.f_locals, frame, threading.get_ident()
         self._model, self._data = model, found[name]
+        # An earlier `fit` may have failed while it was skipping.
+        model.train_function = getattr(model.train_function, "unskipped", model.train_function)
         self.callbacks: list[Any] = found["callbacks"].callbacks
         self.first_epoch: int = found["initial_epoch"]
+
+    def has_ended(self) -> bool:
+        """Keras tells callbacks nothing when `fit` raises."""
+        top = sys._current_frames().get(self._thread)
+        return top is None or all(
+            frame is not self._frame for frame, _ in traceback.walk_stack(top)
+        )
 
     @property
     def batches_per_call(self) -> int:
@@ -93,6 +106,7 @@ class RunningFit:
                 then()
             return model.get_metrics_result() if count else train(iterator)
 
+        vars(skipping)["unskipped"] = train
         model.train_function = skipping
 
 

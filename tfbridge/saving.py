@@ -164,9 +164,10 @@ def load_from_keras(binding: TableBinding, entry: Any) -> None:
     archive = _open_archive()
     files = (found.h5_file.filename for found in _keras_locals() if hasattr(found, "h5_file"))
     source = (archive.filename if archive else next(files, None)) or "the weights file"
-    if HEADER not in entry:
+    keys = entry.keys()  # some releases' entries have no `in`
+    if HEADER not in keys:
         raise ValueError(f"{source} holds no rows for table {binding.name!r}")
-    in_archive = _FOLDER in entry
+    in_archive = _FOLDER in keys
     folder = uuid.UUID(bytes=np.asarray(entry[_FOLDER]).tobytes()) if in_archive else None
 
     def get(key: str) -> Bytes:

@@ -48,6 +48,7 @@ class Steps:
         applied: Optimizer steps since the last `end_step()`.
         in_step: Rows and dense variables may be from different steps.
         rewritten: Rows were loaded over the table's own since the store was opened.
+        abandoned: Says whether the loop that should end the steps has failed.
         unnamed: Tables that have been named for layers without a name.
     """
 
@@ -56,6 +57,7 @@ class Steps:
         self.bindings: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.deferred = self.provided = self.in_step = self.rewritten = False
         self.applied = self.unnamed = 0
+        self.abandoned: Callable[[], bool] | None = None
 
     def note_rewrite(self, store: StoreLike) -> None:
         """Rows were loaded. If they are committed, saved dense state no longer goes with them."""
@@ -68,6 +70,8 @@ class Steps:
 
     def before_pushes(self, store: StoreLike) -> None:
         """An optimizer is about to push."""
+        if self.abandoned and self.abandoned():
+            self.deferred, self.abandoned = False, None
         if self.provided and not self.deferred:
             # Dense variables change while the graph ends the step, so they cannot be read then.
             store.set_attachment_provider(None)

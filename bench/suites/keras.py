@@ -1,7 +1,7 @@
 """DeepFM under Keras
 
 `model.fit` on 26 features, batches of 4096, an MLP of 256 and 128 units, Adagrad and 4M rows, in
-one shared table or in 26. Figures are median steps on uniform ids, taken in turns. The peers are
+one shared table or in 26. Figures are median steps, taken in turns. The peers are
 tf-keras with its legacy Adagrad, and TFRA, on TensorFlow 2.16; and Keras 3 under XLA. EmberVault
 runs on Keras 3, as does the limit: the same model with free lookups and updates. All get the same
 tuned `malloc`, weights and batches, and the trained rows must agree. The goal is twice the speed
@@ -28,6 +28,7 @@ from bench.worker import Remote, Worker
 from bench.workloads import EXAMPLES
 
 _OURS, _PEERS = "bench.suites._keras:Ours", "bench.peers.keras_deepfm"
+_PATTERNS = ("retail", "uniform")
 _NEAR_LIMIT = 1.15
 
 
@@ -41,7 +42,7 @@ def _sizes(run: Run, dim: int, tables: int = 1) -> dict[str, Any]:
 
 def _in_turns(models: dict[str, Remote], pattern: str, steps: int, rounds: int) -> dict[str, float]:
     """Median milliseconds a step. The first round traces the step and warms the caches."""
-    seconds = defaultdict(list)
+    seconds: dict[str, list[float]] = defaultdict(list)
     for seed in range(rounds + 1):
         for name, model in models.items():
             times = model.call("time", pattern=pattern, steps=steps if seed else 3, seed=seed)
@@ -65,14 +66,21 @@ def race(run: Run, dim: int, tables: int) -> Iterator[Cell]:
             "tf-keras": old.create(f"{_PEERS}:DeepFm", **sizes),
             "TFRA": old.create(f"{_PEERS}:Tfra", **sizes),
         }
-        times = _in_turns(models, "uniform", steps=8, rounds=3)
+        times = {pattern: _in_turns(models, pattern, steps=8, rounds=2) for pattern in _PATTERNS}
         for peer in "tf-keras", "TFRA":
             _require_same_rows(models["ours"], models[peer], 0.02)
-        keras_3 = current.create(f"{_PEERS}:Keras3", **sizes)
-        times |= _in_turns({"Keras 3": keras_3}, "uniform", steps=4, rounds=1)
+        if (dim, tables) == (16, 1):  # far slower than tf-keras, so once is enough
+            keras_3 = {"Keras 3": current.create(f"{_PEERS}:Keras3", **sizes)}
+            for pattern in _PATTERNS:
+                times[pattern] |= _in_turns(keras_3, pattern, steps=4, rounds=1)
+    for pattern in _PATTERNS:
+        yield from _cells(f"{pattern}, {case}", times[pattern])
+
+
+def _cells(case: str, times: dict[str, float]) -> Iterator[Cell]:
     ours, limit = times["ours"], times["limit"]
-    stock, slower = sorted(["tf-keras", "Keras 3"], key=times.__getitem__)
-    notes = {stock: f"{slower}: {times[slower]:.3g} ms", "TFRA": ""}
+    stock, *slower = sorted({"tf-keras", "Keras 3"} & times.keys(), key=times.__getitem__)
+    notes = {stock: "".join(f"{name}: {times[name]:.3g} ms" for name in slower), "TFRA": ""}
     out_of_reach = [peer for peer in notes if times[peer] / 2 < _NEAR_LIMIT * limit]
     for peer, note in notes.items():
         target = None if peer in out_of_reach else 2
@@ -81,15 +89,15 @@ def race(run: Run, dim: int, tables: int) -> Iterator[Cell]:
     yield Cell(case, ours, "ms", peer="no embedding cost", theirs=limit, target=near)
 
 
-def checkpoints(run: Run, dim: int, pattern: str) -> Iterator[Cell]:
+def checkpoints(run: Run, dim: int, pattern: str, pairs: int) -> Iterator[Cell]:
     """The cost of a checkpoint every ten seconds."""
-    window = {"pattern": pattern, "steps": run.size(600, 5), "seconds": run.size(10, 0.3)}
+    window = {"pattern": pattern, "steps": run.size(300, 5), "seconds": run.size(10, 0.3)}
     with _current() as worker:
         options = {"path": run.folder / "store", "checkpoint_seconds": None}
         model = worker.create(_OURS, **options, **_sizes(run, dim))
         model.call("time", pattern=pattern, steps=3, seed=0)
         plain, saving = [], []
-        for _ in range(2):
+        for _ in range(pairs):
             model.call("commit")
             plain.append(model.call("window", checkpoint=False, **window))
             saving.append(model.call("window", checkpoint=True, **window))
@@ -127,6 +135,7 @@ def small_cache(run: Run, dim: int) -> Iterator[Cell]:
 
 PARTS: dict[str, Part] = {
     **{f"dim{d}-tables{t}": partial(race, dim=d, tables=t) for d in (16, 64) for t in (1, 26)},
-    **{f"checkpoints-{p}": partial(checkpoints, dim=64, pattern=p) for p in ("retail", "uniform")},
+    "checkpoints-retail": partial(checkpoints, dim=64, pattern="retail", pairs=2),
+    "checkpoints-uniform": partial(checkpoints, dim=64, pattern="uniform", pairs=1),
     **{f"cache-dim{d}": partial(small_cache, dim=d) for d in (16, 64)},
 }

@@ -101,3 +101,18 @@ def test_an_export_keeps_the_vocabulary_and_replaces_only_an_export(tmp_path):
         export(model, tmp_path)
     with pytest.raises(ValueError, match="input_signature"):
         export(Subclassed(), tmp_path / "other")
+
+
+@pytest.mark.parametrize("kind", ["ragged", "sparse"])
+def test_a_functional_model_of_bags_trains_and_exports(tmp_path, kind):
+    bags = tf.ragged.constant([[1, 2], [], [-5]], tf.int64)
+    bags = bags.to_sparse() if kind == "sparse" else bags
+    inputs = keras.Input((None,), dtype="int64", **{kind: True})
+    layer = Embedding(None, DIM, combiner="mean")
+    model = keras.Model(inputs, layer(inputs))
+    model.compile(wrap_optimizer("sgd"), "mse")
+    model.fit(tf.data.Dataset.from_tensors((bags, tf.ones((3, DIM)))), verbose=0)
+    export(model, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    assert len(layer.table) == 3
+    np.testing.assert_allclose(loaded.serve(bags), model(bags), atol=1e-7)

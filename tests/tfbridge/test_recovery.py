@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.cluster import connected_store
 from support.keras_models import (
     DIM,
     KERAS_3,
@@ -151,6 +152,31 @@ def test_an_interrupted_fit_can_be_retried_in_place_with_positioned_data(tmp_pat
         assert saved_position(store) == Position(steps=4, epoch=0, batch=4)
         fit(model, batched(hashed_data()).skip(4), skip=False)
         assert state_of(model) == expected
+
+
+def test_a_plain_fit_after_an_interrupted_one_still_commits(tmp_path):
+    with Store(tmp_path) as store:
+        model = hashed_model(store, name="items")
+        with crashing():
+            fit(model, callbacks=[Crash(2)])
+        model.fit(batched(hashed_data()), verbose=0)
+    with Store(tmp_path) as store:
+        assert store.table("items").pushes == store.step == 10
+
+
+def test_a_connected_cluster_gives_the_bits_of_an_embedded_store(tmp_path):
+    with Store(tmp_path / "embedded") as store:
+        model = hashed_model(store, combiner="mean")
+        fit(model, epochs=2)
+        expected = state_of(model)
+    for epochs in 1, 2:
+        with connected_store(tmp_path / "cluster", 2) as store:
+            model = hashed_model(store, combiner="mean")
+            assert fit(model, epochs=epochs) == [epochs - 1]
+            if epochs == 2:
+                model.save_weights(str(tmp_path / "cluster.weights.h5"))
+                model.load_weights(str(tmp_path / "cluster.weights.h5"))
+                assert state_of(model) == expected
 
 
 def test_a_refused_gradient_commits_nothing_of_its_step(tmp_path):
