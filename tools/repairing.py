@@ -1,5 +1,6 @@
 """Saving what can be saved from a damaged store."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +48,18 @@ class Repair:
 
 
 def _choose(found: Survey, whole: list[int], version: VersionKey, salvage: bool) -> Cut:
+    if not found.cuts:
+        kind = CorruptionError if found.unreadable or found.stamp else ValueError
+        folder = (found.unreadable + found.folders)[0]
+        raise kind(f"{folder} has no version that can be found, so nothing can be saved")
     if version is not None:
         return find_cut(found.cuts, version)
     return found.cuts[-1] if salvage or not whole else find_cut(found.cuts, whole[-1])
+
+
+def _salvaging(found: Survey, cut: Cut) -> Iterator[Store]:
+    for folder, local in zip(found.folders, cut.local, strict=True):
+        yield Store(folder, readonly=True, salvage=True, version=local)
 
 
 def _readable_attachments(store: Store) -> dict[str, bytes]:
@@ -87,19 +97,13 @@ def repair_store(
     """
     folders, out = find_folders(location), Path(out)
     found = survey(folders)
-    if not found.cuts:
-        kind = CorruptionError if found.unreadable or found.stamp else ValueError
-        raise kind(f"{folders[0]} has no version that can be found, so nothing can be saved")
     # One shard alone keeps its stamp, so that it can take the damaged folder's place.
     stamp = found.stamp if len(folders) > 1 else None
     layout = stamp.partition if stamp else Partition("hash", 1)
     with replacing_store(out, folders, force) as draft, ExitStack() as stack:
         report = check(found, None, VALUE_MAX, part_of(progress, 0, 1, 3))
         cut = _choose(found, report.whole_versions, version, salvage)
-        sources = [
-            stack.enter_context(Store(folder, readonly=True, salvage=True, version=local))
-            for folder, local in zip(found.folders, cut.local, strict=True)
-        ]
+        sources = [stack.enter_context(store) for store in _salvaging(found, cut)]
         names = {name for store in sources for name in store.attachments} - {stamp and STAMP}
         saved = {n: v for s in sources for n, v in _readable_attachments(s).items() if n in names}
         rows = write_copy(

@@ -12,7 +12,14 @@ from embervault.ps.partition import Partition, PartitionKind
 from embervault.storage import Records, Store, Table
 from embervault.storage.folder import WriterLock, is_store
 from embervault.tools.output import is_vacant, new_folder
-from embervault.tools.stores import CACHE_BYTES, FilePath, Location, VersionKey, find_folders
+from embervault.tools.stores import (
+    CACHE_BYTES,
+    FilePath,
+    Location,
+    VersionKey,
+    find_folders,
+    open_for_loading,
+)
 from embervault.tools.streams import Progress, ahead, no_progress
 
 
@@ -100,7 +107,7 @@ def write_copy(
 
     options: dict[str, Any] = {"backend": backend, "cache_bytes": CACHE_BYTES // len(folders)}
     with ExitStack() as stack:
-        targets = [stack.enter_context(Store(f, autocommit=False, **options)) for f in folders]
+        targets = [stack.enter_context(open_for_loading(f, **options)) for f in folders]
         _copy_rows(sources, targets, partition, advance)
         stamps = new_stamps([target.id for target in targets], partition.kind, cut=1)
         marks = [stamp.attachment() if len(targets) > 1 else {} for stamp in stamps]

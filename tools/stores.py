@@ -18,8 +18,8 @@ Location = FilePath | Sequence[FilePath]
 """A store's folder, all the shard folders of a cluster, or the folder that holds them."""
 VersionKey = int | str | None
 
-# Offline work touches each row once, so a larger cache would gain nothing.
-CACHE_BYTES = 64 * 2**20
+# Offline work touches each row once, so a larger cache would only be slower to fill.
+CACHE_BYTES = 8 * 2**20
 _KEEP_LEAST = 3
 _ATTEMPTS = 5
 _Table = TypeVar("_Table")
@@ -115,6 +115,13 @@ def catalog_of(shards: ShardSet) -> Catalog:
     return Catalog(folders, summaries, _still_kept(shards.cuts, summaries), stamp)
 
 
+def open_for_loading(folder: Path, cache_bytes: int = CACHE_BYTES, **options: Any) -> Store:
+    """A writer for bulk work, in which only `checkpoint()` commits."""
+    store = Store(folder, cache_bytes=cache_bytes, autocommit=False, **options)
+    store.bypass_page_cache()
+    return store
+
+
 def _open_cluster(folders: Sequence[Path], **options: Any) -> StoreLike:
     from embervault.ps.local import open_cluster
 
@@ -149,7 +156,7 @@ def writing(location: Location, keep: int | None = None) -> Iterator[StoreLike]:
     options: dict[str, Any] = {"keep": keep or max(_KEEP_LEAST, unnamed)}
     options["cache_bytes"] = CACHE_BYTES // len(catalog.folders)
     if catalog.stamp is None:
-        with Store(catalog.folders[0], autocommit=False, **options) as store:
+        with open_for_loading(catalog.folders[0], **options) as store:
             yield store
     else:
         with _open_cluster(catalog.folders, **options) as cluster:

@@ -17,7 +17,7 @@ class KeyKind(enum.StrEnum):
     words = "words"
 
 
-Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help=DIR_HELP)]
+Folders = Annotated[list[Path], typer.Argument(metavar="DIR", help=DIR_HELP)]
 Backend = Annotated[
     str | None, typer.Option("--backend", metavar="auto|mmap|pmem|lmdb", help="[default: as it is]")
 ]

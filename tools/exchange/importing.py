@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import DTypeLike
 
-from embervault.storage import Store, StoreLike
+from embervault.storage import StoreLike
 from embervault.storage.spec import dtype_name
 from embervault.tools.exchange.allow_list import AllowList, allowed_ids
 from embervault.tools.exchange.formats import (
@@ -24,7 +24,7 @@ from embervault.tools.exchange.formats import (
 from embervault.tools.exchange.loading import Loader, Settings, adopt_state, open_target
 from embervault.tools.exchange.model import Keys, ReadOptions
 from embervault.tools.output import is_vacant, new_folder
-from embervault.tools.stores import CACHE_BYTES, FilePath, Location, paths_of, writing
+from embervault.tools.stores import FilePath, Location, open_for_loading, paths_of, writing
 from embervault.tools.streams import Progress, no_progress
 from embervault.tools.words import Words, attachment_name
 
@@ -72,10 +72,7 @@ def _opening(target: Location | StoreLike) -> Iterator[StoreLike]:
     if not isinstance(target, str | os.PathLike | Sequence):
         yield target
     elif len(paths := paths_of(target)) == 1 and is_vacant(paths[0]):
-        with (
-            new_folder(paths[0]) as draft,
-            Store(draft, autocommit=False, cache_bytes=CACHE_BYTES) as store,
-        ):
+        with new_folder(paths[0]) as draft, open_for_loading(draft) as store:
             yield store
     else:
         with writing(target) as opened:
