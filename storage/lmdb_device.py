@@ -12,6 +12,7 @@ import errno
 import fcntl
 import mmap
 import os
+import shutil
 import struct
 import threading
 import weakref
@@ -56,6 +57,8 @@ class LmdbDevice:
             if isinstance(error, lmdb.MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM:
                 raise MemoryError(f"cannot {action} {self._path}: out of memory") from error
             reason = getattr(error, "strerror", error)
+            if getattr(error, "code", 0) == errno.EIO and not shutil.disk_usage(self._path).free:
+                reason = os.strerror(errno.ENOSPC)  # LMDB calls every short write an I/O error.
             raise StorageError(f"cannot {action} {self._path}: {reason}") from error
 
     def _open_file(self) -> int:

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -23,7 +24,7 @@ static struct {
     off_t mapped_from, mapped_bytes; /* What libpmem2 is storing to. */
 } descriptors[DESCRIPTORS_MAX];
 
-static _Atomic uint64_t calls, failing_call;
+static _Atomic uint64_t calls, failing_call, reuses;
 static _Atomic bool failure_lasts;
 static const char *_Atomic failed_call;
 static _Atomic int64_t allocations, open_files, mapped_bytes;
@@ -53,6 +54,8 @@ void system_fail(uint64_t number, bool lasting)
 }
 
 const char *system_failed(void) { return failed_call; }
+
+uint64_t system_reuses(void) { return reuses; }
 
 void system_check_no_leaks(void)
 {
@@ -179,7 +182,8 @@ int __wrap_rename(const char *from, const char *to)
     pthread_mutex_lock(&mutex);
     int result = rename(from, to);
     if (result == 0 && traced_name(from)) disk_add_named(trace, RENAME, traced_name(from), traced_name(to));
-    has_just_renamed = true;
+    has_just_renamed = strstr(to, "HEAD");
+    reuses += result == 0 && trace && strstr(to, ".log");
     return unlock_after(result);
 }
 
@@ -206,6 +210,11 @@ ssize_t __wrap_read(int fd, void *data, size_t bytes) { return fails("read", EIO
 int __wrap_stat(const char *path, struct stat *file) { return fails("stat", EIO) ? -1 : stat(path, file); }
 int __wrap_fstat(int fd, struct stat *file) { return fails("fstat", EIO) ? -1 : fstat(fd, file); }
 struct dirent *__wrap_readdir(DIR *listing) { return fails("readdir", EIO) ? NULL : readdir(listing); }
+
+int __wrap_access(const char *path, int mode) { return fails("access", EIO) ? -1 : access(path, mode); }
+
+/* A reader goes on without its lock, as it must on a file system that has none. */
+int __wrap_flock(int fd, int kind) { return kind & LOCK_EX && fails("flock", ENOLCK) ? -1 : flock(fd, kind); }
 
 DIR *__wrap_opendir(const char *path)
 {
@@ -239,9 +248,37 @@ int __wrap_madvise(void *start, size_t bytes, int advice)
     return advice == MADV_HUGEPAGE ? 0 : madvise(start, bytes, advice);
 }
 
+typedef struct {
+    void *(*run)(void *);
+    void *context;
+} thread_start;
+
+static _Thread_local bool is_hurried;
+static _Thread_local time_t seconds_ahead;
+
+static void *run_hurried(void *context)
+{
+    thread_start start = *(thread_start *)context;
+    free(context);
+    is_hurried = true;
+    return start.run(start.context);
+}
+
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *context)
 {
-    return fails("pthread_create", EAGAIN) ? EAGAIN : pthread_create(thread, attributes, run, context);
+    if (fails("pthread_create", EAGAIN)) return EAGAIN;
+    thread_start *start = malloc(sizeof *start);
+    *start = (thread_start){run, context};
+    return pthread_create(thread, attributes, run_hurried, start);
+}
+
+/* The clocks of the engine's own threads race ahead. Each of their turns under the lock then ends
+ * at its first chance, so that callers get in at every such point, even in a tiny store. */
+int __wrap_clock_gettime(clockid_t clock, struct timespec *now)
+{
+    int result = clock_gettime(clock, now);
+    now->tv_sec += seconds_ahead += is_hurried;
+    return result;
 }
 
 static void *counted(void *memory)

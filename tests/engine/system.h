@@ -23,6 +23,9 @@ void system_add(event added);
 /* Leave one kind of sync out of the trace, as if the engine did not make it. */
 void system_ignore(sync_kind kind);
 
+/* How often a traced store has made a dead segment's file a new segment. */
+uint64_t system_reuses(void);
+
 /* Fail call `number` (from 1; 0 for none), and if `lasting` all that follow it. */
 void system_fail(uint64_t number, bool lasting);
 /* The name of the call that has failed since then, or NULL. */

@@ -39,7 +39,7 @@ static void prepare(script *base, disk *disk)
     while (disk->count < committed + 40) OK(script_step(base));
     script_close(base);
     system_trace(NULL, NULL);
-    while (committed < disk->count && disk->events[committed].kind != RENAME) committed++;
+    while (committed < disk->count && strcmp(disk->events[committed].new_name, "HEAD") != 0) committed++;
     disk_shorten(disk, committed);
     base->promises = disk_note(disk, committed) ? *(const promises *)disk_note(disk, committed) : promised;
 }
@@ -118,5 +118,6 @@ int main(int argc, char **argv)
     uint64_t first, count;
     begin_test(argc, argv, &first, &count);
     for (uint64_t seed = first; seed < first + count; seed++) run_seed(seed);
-    printf("faults: %" PRIu64 " calls failed in turn; %" PRIu64 " needed a reopening\n", faults, reopenings);
+    printf("faults: %" PRIu64 " calls failed in turn; %" PRIu64 " needed a reopening; %" PRIu64 " files reused\n",
+           faults, reopenings, system_reuses());
 }

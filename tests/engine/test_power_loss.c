@@ -47,7 +47,7 @@ static void cut_everywhere(const script *run, const disk *disk, size_t from, uin
     remove_folder(folder);
 }
 
-/* Half of the crashes come right after a head was replaced, when most is undecided. */
+/* Half of the crashes come right after a rename, when most is undecided. */
 static size_t choose_crash(const disk *disk, size_t from, uint64_t *random)
 {
     size_t count = from + 1 + random_below(random, disk->count - from), renamed = count;
@@ -115,7 +115,7 @@ int main(int argc, char **argv)
     uint64_t first, count;
     begin_test(argc, argv, &first, &count);
     for (uint64_t seed = first; seed < first + count; seed++) run_seed(seed);
-    printf("power loss: %" PRIu64 " cuts recovered from\n", cuts);
+    printf("power loss: %" PRIu64 " cuts recovered from, in runs that reused %" PRIu64 " files\n", cuts, system_reuses());
     for (sync_kind kind = NO_SYNC + 1; kind < SYNC_KINDS; kind++) check_missing_sync_is_noticed(kind, first);
     printf("power loss: leaving out any one of %d kinds of sync is noticed\n", SYNC_KINDS - 1);
 }
