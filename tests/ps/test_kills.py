@@ -60,7 +60,7 @@ class Job:
             sent = self._requests.get(timeout=100)
             if sent == "contains":
                 return False
-            times -= sent == op
+            times -= op in sent.split()
         return True
 
     def kill_and_restart(self, victim):

@@ -9,7 +9,7 @@ import typer
 
 from embervault.tools.commands._listening import Host, Port, TlsCert, TlsKey, TokenFile
 from embervault.tools.console import say
-from embervault.tools.options import Cache
+from embervault.tools.options import Backend, Cache
 
 if TYPE_CHECKING:
     from embervault.ps.server import Server
@@ -21,7 +21,6 @@ Folder = Annotated[
 MetricsPort = Annotated[
     int | None, typer.Option(min=0, max=65535, help="Serve Prometheus metrics on this port.")
 ]
-Backend = Annotated[str | None, typer.Option(help="auto, pmem, mmap or lmdb. [default: auto]")]
 Keep = Annotated[int | None, typer.Option(min=2, help="Unnamed versions to keep. [default: 3]")]
 Threads = Annotated[int | None, typer.Option(min=1, help="The engine's threads.")]
 Follow = Annotated[
