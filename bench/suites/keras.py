@@ -9,11 +9,12 @@ of each peer, or within 15% of the limit where that is nearer.
 
 The cost of checkpoints compares the mean step of ten-second windows, with and without one
 checkpoint of the previous window's changes and of the dense state. The small cache is compared
-with one that holds every row; its log stays in the page cache.
+with one that holds every row.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import mean, median
 from typing import Any
@@ -40,13 +41,19 @@ def _sizes(run: Run, dim: int, tables: int = 1) -> dict[str, Any]:
     return {"rows": run.rows, "dim": dim, "tables": tables, "examples": run.size(EXAMPLES, 64)}
 
 
+def _create(worker: Worker, factory: str, **arguments: Any) -> Remote:
+    """A model whose step is traced."""
+    model = worker.create(factory, **arguments)
+    model.call("time", pattern="retail", steps=2, seed=0)
+    return model
+
+
 def _in_turns(models: dict[str, Remote], pattern: str, steps: int, rounds: int) -> dict[str, float]:
-    """Median milliseconds a step. The first round traces the step and warms the caches."""
+    """Median milliseconds a step."""
     seconds: dict[str, list[float]] = defaultdict(list)
-    for seed in range(rounds + 1):
+    for seed in range(1, rounds + 1):
         for name, model in models.items():
-            times = model.call("time", pattern=pattern, steps=steps if seed else 3, seed=seed)
-            seconds[name] += times if seed else []
+            seconds[name] += model.call("time", pattern=pattern, steps=steps, seed=seed)
     return {name: median(times) * 1e3 for name, times in seconds.items()}
 
 
@@ -59,18 +66,21 @@ def _require_same_rows(ours: Remote, other: Remote, tolerance: float) -> None:
 def race(run: Run, dim: int, tables: int) -> Iterator[Cell]:
     """EmberVault, the peers and the limit."""
     sizes, case = _sizes(run, dim, tables), f"dim {dim}, {tables} table{'s' * (tables > 1)}"
-    with _current() as current, Worker(TF216) as old:
-        models = {
-            "ours": current.create(_OURS, path=run.folder / "store", **sizes),
-            "limit": current.create(f"{_PEERS}:Limit", **sizes),
-            "tf-keras": old.create(f"{_PEERS}:DeepFm", **sizes),
-            "TFRA": old.create(f"{_PEERS}:Tfra", **sizes),
-        }
+    with _current() as current, Worker(TF216) as old, Worker(TF216) as other:
+        with ThreadPoolExecutor() as pool:  # setting up takes far longer than the timed steps
+            stock = pool.submit(_create, old, f"{_PEERS}:DeepFm", **sizes)
+            tfra = pool.submit(_create, other, f"{_PEERS}:Tfra", **sizes)
+            models = {
+                "ours": _create(current, _OURS, path=run.folder / "store", **sizes),
+                "limit": _create(current, f"{_PEERS}:Limit", **sizes),
+                "tf-keras": stock.result(),
+                "TFRA": tfra.result(),
+            }
         times = {pattern: _in_turns(models, pattern, steps=8, rounds=2) for pattern in _PATTERNS}
         for peer in "tf-keras", "TFRA":
             _require_same_rows(models["ours"], models[peer], 0.02)
         if (dim, tables) == (16, 1):  # far slower than tf-keras, so once is enough
-            keras_3 = {"Keras 3": current.create(f"{_PEERS}:Keras3", **sizes)}
+            keras_3 = {"Keras 3": _create(current, f"{_PEERS}:Keras3", **sizes)}
             for pattern in _PATTERNS:
                 times[pattern] |= _in_turns(keras_3, pattern, steps=4, rounds=1)
     for pattern in _PATTERNS:
@@ -94,16 +104,12 @@ def checkpoints(run: Run, dim: int, pattern: str, pairs: int) -> Iterator[Cell]:
     window = {"pattern": pattern, "steps": run.size(300, 5), "seconds": run.size(10, 0.3)}
     with _current() as worker:
         options = {"path": run.folder / "store", "checkpoint_seconds": None}
-        model = worker.create(_OURS, **options, **_sizes(run, dim))
-        model.call("time", pattern=pattern, steps=3, seed=0)
+        model = _create(worker, _OURS, **options, **_sizes(run, dim))
         plain, saving = [], []
         for _ in range(pairs):
-            model.call("commit")
             plain.append(model.call("window", checkpoint=False, **window))
             saving.append(model.call("window", checkpoint=True, **window))
-    require(
-        all(w["durable"] and w["written"] for w in saving), "each checkpoint ended in its window"
-    )
+    require(all(w["written"] for w in saving), "each checkpoint ended in its window")
     ours, theirs = (mean(w["step"] for w in windows) * 1e3 for windows in (saving, plain))
     note = f"{mean(w['written'] for w in saving) / 2**20:,.0f} MiB a checkpoint"
     case = f"a checkpoint every 10 s, {pattern}, dim {dim}"
@@ -113,12 +119,14 @@ def checkpoints(run: Run, dim: int, pattern: str, pairs: int) -> Iterator[Cell]:
 def small_cache(run: Run, dim: int) -> Iterator[Cell]:
     """A tenth of the rows in the cache, with `prefetch_rows`."""
     with _current() as worker:
-        create = partial(worker.create, _OURS, **_sizes(run, dim))
+        create = partial(_create, worker, _OURS, **_sizes(run, dim))
         small, whole = (
             create(path=run.folder / "small", cached=0.1),
             create(path=run.folder / "all"),
         )
-        times = _in_turns({"small": small, "all": whole}, "retail", run.size(30, 4), rounds=3)
+        for model in small, whole:  # until the popular rows are in the cache
+            model.call("time", pattern="retail", steps=run.size(20, 2), seed=99)
+        times = _in_turns({"small": small, "all": whole}, "retail", run.size(20, 4), rounds=3)
         _require_same_rows(small, whole, 0)
         note = f"hit rate {small.call('hit_rate'):.1%}"
     case = f"10% cache with prefetch, retail, dim {dim}"

@@ -3,8 +3,9 @@
     pip install --no-deps deepctr==0.9.4
     python tests/tfbridge/deepctr_check.py CRITEO_FILE
 
-It fails unless each pair ends with nearly the same AUC and, with no regularizer, the same predictions.
-Training magnifies rounding in xDeepFM: one unit in the last place of its first rows moves them 0.006.
+It fails unless each pair ends with nearly the same AUC and, with no regularizer, the same
+predictions. Training magnifies rounding in xDeepFM: one unit in the last place of its first rows
+moves a stock model's predictions by 0.006.
 """
 
 # ruff: noqa: E402
