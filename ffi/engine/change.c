@@ -131,13 +131,25 @@ static void publish(ev_cache *cache, ev_working_set *set, bool changed)
         if (ahead) __builtin_prefetch(ev_cache_state(cache, ahead), 1);
         if (places[i]) ev_cache_dirty(cache, places[i], ev_heated(*ev_cache_state(cache, places[i])));
     }
-    for (size_t k = 0; k < set->absent_count; k++) {
-        uint32_t i = set->absent[k], ahead = set->absent[EV_MIN(k + 16, set->absent_count - 1)];
-        if (set->addresses[ahead]) ev_index_prefetch(&set->space->index, set->ids[ahead]);
-        *ev_cache_state(cache, places[i]) &= (uint8_t)~EV_HEAT; /* It enters cold. */
-        if (set->addresses[i])
-            __atomic_store_n(ev_index_entry(&set->space->index, set->ids[i]), set->places[i],
-                             __ATOMIC_RELAXED);
+    for (size_t k = 0; k < set->absent_count; k++) /* They enter cold. */
+        *ev_cache_state(cache, places[set->absent[k]]) &= (uint8_t)~EV_HEAT;
+}
+
+/* Point the index at the slots that were loaded from the log. */
+static void redirect(ev_working_set *set)
+{
+    for (size_t k = 0; k < set->absent_count;) {
+        int64_t ids[RUN];
+        uint64_t places[RUN], *entries[RUN];
+        size_t count = 0;
+        for (; k < set->absent_count && count < RUN; k++) {
+            uint32_t i = set->absent[k];
+            ids[count] = set->ids[i];
+            places[count] = set->places[i];
+            count += set->addresses[i] != 0;
+        }
+        ev_index_entries(&set->space->index, ids, count, entries);
+        for (size_t i = 0; i < count; i++) *entries[i] = places[i];
     }
 }
 
@@ -263,6 +275,8 @@ ev_status ev_change_run(ev_change *change)
     }
     ev_parallel(store->options.threads, change->part_count, apply_part, change);
     for (ev_part *part = parts; part < end; part++) {
+        redirect(&part->rows);
+        redirect(&part->candidates);
         table->space->largest = EV_MAX(table->space->largest, part->largest);
         for (size_t c = 0; c < part->candidates.count; c++)
             if (part->rows.records[part->candidate_groups[c]])

@@ -4,7 +4,7 @@
  *   2. reserve  alone         write out frozen rows; take slots for rows that are not cached
  *   3. load     in parallel   fill those slots, from the log or as new rows; then `check`
  *   4. insert   alone         enter the new ids in the index
- *   5. apply    in parallel   `apply`, which cannot fail; point the index at the loaded slots
+ *   5. apply    in parallel   `apply`, which cannot fail; then point the index at the loaded slots
  *
  * Up to step 4, a failure is undone by giving the slots back. */
 #ifndef EV_CHANGE_H

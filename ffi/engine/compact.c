@@ -107,10 +107,9 @@ static ev_status choose_victim(ev_store *store, uint64_t horizon, bool all, uint
     return EV_OK;
 }
 
-static ev_status move_live(ev_store *store, ev_space *space, const ev_block *block, uint32_t row)
+/* `entry` is the record's in its index. */
+static ev_status move_live(ev_store *store, uint64_t *entry, const ev_block *block, uint32_t row)
 {
-    uint64_t unindexed = ev_address(block, row), *entry = &unindexed;
-    if (space && space->is_indexed) entry = ev_index_entry(&space->index, ev_block_id(block, row));
     if (entry && *entry & EV_CACHED) entry = ev_cache_address(&store->cache, *entry);
     if (!entry || *entry != ev_address(block, row))
         return ev_fail(EV_CORRUPT, "%s holds a record that makes no sense",
@@ -135,16 +134,20 @@ static ev_status move_records(ev_store *store, ev_block *block, uint32_t start)
     ev_space *space = ev_space_find(store, block->space);
     bool is_indexed = space && space->is_indexed;
     uint32_t rows[RUN], count = 0;
+    int64_t ids[RUN];
+    uint64_t *entries[RUN];
     for (uint32_t row = start; row < EV_MIN(start + RUN, block->count); row++) {
-        uint64_t died = ev_fates_died(&block->fates, row);
-        if (died == EV_LIVE && is_indexed) ev_index_prefetch(&space->index, ev_block_id(block, row));
-        if (died != EV_GARBAGE) rows[count++] = row;
+        rows[count] = row;
+        ids[count] = ev_block_id(block, row);
+        count += ev_fates_died(&block->fates, row) != EV_GARBAGE;
     }
+    if (is_indexed) ev_index_entries(&space->index, ids, count, entries);
     for (uint32_t i = 0; i < count; i++) {
-        ev_prefetch_bytes(ev_block_record(block, rows[EV_MIN(i + 4, count - 1)]), block->record_bytes);
+        ev_prefetch_bytes(ev_block_record(block, rows[EV_MIN(i + 8, count - 1)]), block->record_bytes);
         uint32_t row = rows[i];
-        uint64_t died = ev_fates_died(&block->fates, row);
-        EV_TRY(died == EV_LIVE ? move_live(store, space, block, row) : move_dead(log, block, row, died));
+        uint64_t died = ev_fates_died(&block->fates, row), unindexed = ev_address(block, row);
+        EV_TRY(died == EV_LIVE ? move_live(store, is_indexed ? entries[i] : &unindexed, block, row)
+                               : move_dead(log, block, row, died));
         ev_log_discard(log, block, row);
     }
     return EV_OK;
@@ -231,8 +234,9 @@ static ev_status empty_victims(ev_store *store, bool all, uint64_t *turn, segmen
         log->active = NULL;
     }
     /* A pass is short enough that checkpoints do not wait long, nor dead files pile up. */
-    uint64_t horizon = log->next_segment, bytes_max = EV_MIN(log->disk_bytes / 10, 4 * EV_SEGMENT_BYTES_MAX);
-    while (all || store->keeper.doomed_bytes <= bytes_max) {
+    uint64_t horizon = log->next_segment;
+    uint64_t end = store->keeper.compacted_bytes + EV_MIN(log->disk_bytes / 32, EV_SEGMENT_BYTES_MAX);
+    while (all || store->keeper.compacted_bytes <= end) {
         ev_segment *victim;
         EV_TRY(EV_RESERVE(*doomed, 1));
         EV_TRY(choose_victim(store, horizon, all, turn, &victim));

@@ -16,8 +16,8 @@
 #include "files.h"
 #include "log.h"
 
-/* Spares may take this share of what the segments do. */
-#define SPARE_SHARE 10
+/* Spares may take one part in this many of what the segments do. */
+#define SPARE_SHARE 5
 
 typedef struct {
     uint64_t segment;

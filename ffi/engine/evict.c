@@ -7,6 +7,7 @@
 
 /* Evicting a little more than needed makes for full blocks. */
 #define MARGIN_BYTES ((uint64_t)1 << 20)
+#define RUN 512
 #define IDLE_SLAB_BYTES ((uint64_t)8 << 20)
 
 static ev_status evict_cold(ev_cache *cache, size_t number, uint64_t bytes_wanted)
@@ -32,14 +33,20 @@ static ev_status evict_cold(ev_cache *cache, size_t number, uint64_t bytes_wante
         uint64_t ahead = ev_cache_place(number, cold[EV_MIN(i + 8, count - 1)]);
         if (*ev_cache_state(cache, ahead) & EV_TAG)
             ev_prefetch_bytes(ev_cache_record(cache, space, ahead), space->record_bytes);
-        ev_index_prefetch(&space->index, slab->ids[cold[i]]);
         if (states[cold[i]] & EV_TAG)
             EV_TRY(ev_cache_write_out(cache, ev_cache_place(number, cold[i])));
     }
     /* Backwards, so that the free slots are then taken in rising order. */
-    while (count--) {
-        *ev_index_entry(&space->index, slab->ids[cold[count]]) = slab->addresses[cold[count]];
-        ev_cache_give(cache, ev_cache_place(number, cold[count]));
+    while (count) {
+        int64_t ids[RUN];
+        uint64_t *entries[RUN];
+        size_t run = EV_MIN(count, RUN);
+        for (size_t i = 0; i < run; i++) ids[i] = slab->ids[cold[count - 1 - i]];
+        ev_index_entries(&space->index, ids, run, entries);
+        for (size_t i = 0; i < run; i++) {
+            *entries[i] = slab->addresses[cold[--count]];
+            ev_cache_give(cache, ev_cache_place(number, cold[count]));
+        }
     }
     return EV_OK;
 }

@@ -60,11 +60,25 @@ ev_status ev_fates_hold(ev_fates *fates, uint32_t row, ev_grave grave)
 
 void ev_fates_discard(ev_fates *fates, uint32_t row) { set_code(fates, row, 1); }
 
-void ev_fates_tidy(ev_fates *fates)
+size_t ev_fates_list_held(const ev_fates *fates, uint16_t *rows)
+{
+    /* A code is a grave's if it has any bit set but its lowest. */
+    const uint32_t lowest = 0xFFFFu / ((1u << fates->bits) - 1), shift = (uint32_t)__builtin_ctz(fates->bits);
+    size_t count = 0;
+    for (uint32_t word = 0; word < words_for(fates->capacity, fates->bits); word++)
+        for (uint32_t bits = fates->codes[word] & ~lowest; bits;) {
+            uint32_t at = (uint32_t)__builtin_ctz(bits) >> shift;
+            rows[count++] = (uint16_t)((word * 16 >> shift) + at);
+            bits &= ~0u << ((at + 1) << shift);
+        }
+    return count;
+}
+
+void ev_fates_tidy(ev_fates *fates, const uint16_t *rows, size_t count)
 {
     uint16_t renumbered[fates->grave_count + 2];
     memset(renumbered, 0, sizeof renumbered);
-    for (uint32_t row = 0; row < fates->capacity; row++) renumbered[ev_fates_code(fates, row)] = 1;
+    for (size_t i = 0; i < count; i++) renumbered[ev_fates_code(fates, rows[i])] = 1;
 
     uint32_t kept = 0;
     for (uint32_t grave = 0; grave < fates->grave_count; grave++) {
@@ -72,10 +86,7 @@ void ev_fates_tidy(ev_fates *fates)
         fates->graves[kept] = fates->graves[grave];
         renumbered[grave + 2] = (uint16_t)(kept++ + 2);
     }
-    renumbered[0] = 0;
-    renumbered[1] = 1;
-    if (kept && kept < fates->grave_count)
-        for (uint32_t row = 0; row < fates->capacity; row++)
-            set_code(fates, row, renumbered[ev_fates_code(fates, row)]);
+    for (size_t i = 0; kept < fates->grave_count && i < count; i++)
+        set_code(fates, rows[i], renumbered[ev_fates_code(fates, rows[i])]);
     fates->grave_count = kept;
 }

@@ -28,8 +28,10 @@ void ev_fates_shrink(ev_fates *fates, uint32_t capacity);
 void ev_fates_free(ev_fates *fates);
 ev_status ev_fates_hold(ev_fates *fates, uint32_t row, ev_grave grave);
 void ev_fates_discard(ev_fates *fates, uint32_t row);
-/* Forget graves that no record lies in. */
-void ev_fates_tidy(ev_fates *fates);
+/* List the rows that lie in a grave, and return how many they are. */
+size_t ev_fates_list_held(const ev_fates *fates, uint16_t *rows);
+/* Forget the graves that none of `rows` lies in. They are all the rows that lie in one. */
+void ev_fates_tidy(ev_fates *fates, const uint16_t *rows, size_t count);
 
 EV_INLINE uint32_t ev_fates_code(const ev_fates *fates, uint32_t row)
 {

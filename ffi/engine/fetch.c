@@ -2,7 +2,6 @@
 #include "store.h"
 
 #define RUN 256
-#define AHEAD 16
 /* A lone fault costs as much as a hundred pieces of advice, so a rare cold row is worth it. */
 #define COLD_CALLS 8
 #define SAMPLES_MAX 32
@@ -30,25 +29,29 @@ static spot spot_of(const ev_store *store, uint64_t address)
     return (spot){ev_log_block(&store->log, address), ev_address_row(address)};
 }
 
-static void prefetch_spot(spot spot)
-{
-    ev_prefetch_bytes(ev_block_record(spot.block, spot.row), spot.block->record_bytes);
-    __builtin_prefetch(spot.block->crcs + spot.row * 4);
-}
-
 ev_status ev_fetch(const ev_store *store, const int64_t *ids, const uint64_t *addresses,
                    const uint32_t *which, size_t count, const void **records)
 {
-    spot ring[AHEAD];
-    for (size_t k = 0; k < count + AHEAD && count; k++) {
-        spot *next = &ring[k % AHEAD];
-        if (k >= AHEAD) {
-            uint32_t i = which[k - AHEAD];
-            if (!ev_block_intact(next->block, next->row, ids[i]))
-                return ev_damaged_record(store, next->block, next->row);
-            records[i] = ev_block_record(next->block, next->row);
+    for (; count; which += EV_MIN(count, EV_BLOCK_RUN), count -= EV_MIN(count, EV_BLOCK_RUN)) {
+        size_t run = EV_MIN(count, EV_BLOCK_RUN);
+        uint64_t wanted[EV_BLOCK_RUN];
+        ev_block *blocks[EV_BLOCK_RUN];
+        for (size_t k = 0; k < run; k++) wanted[k] = addresses[which[k]];
+        ev_log_blocks(&store->log, wanted, run, blocks);
+        /* One line of each row first: their page walks overlap, where a row's own lines would
+         * all queue behind its walk. */
+        for (size_t k = 0; k < run; k++) {
+            uint32_t row = ev_address_row(wanted[k]);
+            __builtin_prefetch(records[which[k]] = ev_block_record(blocks[k], row));
+            __builtin_prefetch(blocks[k]->crcs + row * 4);
         }
-        if (k < count) prefetch_spot(*next = spot_of(store, addresses[which[k]]));
+        size_t bytes = blocks[0]->record_bytes, ahead = ev_rows_ahead(bytes);
+        for (size_t k = 0; k < EV_MIN(run, ahead); k++) ev_prefetch_bytes(records[which[k]], bytes);
+        for (size_t k = 0; k < run; k++) {
+            if (k + ahead < run) ev_prefetch_bytes(records[which[k + ahead]], bytes);
+            if (!ev_block_intact(blocks[k], ev_address_row(wanted[k]), ids[which[k]]))
+                return ev_damaged_record(store, blocks[k], ev_address_row(wanted[k]));
+        }
     }
     return EV_OK;
 }

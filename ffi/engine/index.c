@@ -51,11 +51,8 @@ EV_INLINE size_t probe(const bucket *piece, uint64_t hash, int64_t id)
 {
     for (size_t at = hash % BUCKETS;; at = (at + 1) % BUCKETS) {
         unsigned stops = 0;
-        for (unsigned way = 0; way < WAYS; way++) {
-            /* Other threads may be moving other ids to new places. */
-            uint64_t place = __atomic_load_n(&piece[at].places[way], __ATOMIC_RELAXED);
-            stops |= (unsigned)((piece[at].ids[way] == id) | !place) << way;
-        }
+        for (unsigned way = 0; way < WAYS; way++)
+            stops |= (unsigned)((piece[at].ids[way] == id) | !piece[at].places[way]) << way;
         if (stops) return at * WAYS + (size_t)__builtin_ctz(stops);
     }
 }
@@ -85,10 +82,9 @@ EV_INLINE uint64_t place_in(const bucket *bucket, int64_t id)
 /* Look in one bucket for each id, without branching. Ids whose bucket overflowed wait for another
  * round, by which time the next bucket has been fetched. */
 EV_VECTORIZED static void find_run(const ev_index *index, const int64_t *restrict ids, size_t count,
-                                   uint64_t *restrict places)
+                                   uint64_t *restrict places, bucket **restrict buckets)
 {
     uint64_t prefixes[RUN], offsets[RUN];
-    const bucket *buckets[RUN];
     uint16_t waiting[RUN];
     for (size_t i = 0; i < count; i++) {
         uint64_t hash = hash_of(ids[i]);
@@ -114,7 +110,7 @@ EV_VECTORIZED static void find_run(const ev_index *index, const int64_t *restric
         }
         left = overflowed;
         for (size_t k = 0; k < left; k++) {
-            const bucket **next = &buckets[waiting[k]];
+            bucket **next = &buckets[waiting[k]];
             if ((uintptr_t)++*next % EV_PIECE_BYTES == 0) *next -= BUCKETS;
             __builtin_prefetch(*next);
             __builtin_prefetch(*next + 1);
@@ -130,8 +126,24 @@ void ev_index_find(const ev_index *index, const int64_t *ids, size_t count, uint
         for (size_t i = 0; i < count; i++) places[i] = 0;
         return;
     }
+    bucket *buckets[RUN];
     for (size_t at = 0; at < count; at += RUN)
-        find_run(index, ids + at, EV_MIN(RUN, count - at), places + at);
+        find_run(index, ids + at, EV_MIN(RUN, count - at), places + at, buckets);
+}
+
+void ev_index_entries(const ev_index *index, const int64_t *ids, size_t count, uint64_t **entries)
+{
+    uint64_t places[RUN];
+    bucket *buckets[RUN];
+    for (size_t at = 0; at < count; at += RUN) {
+        size_t run = EV_MIN(RUN, count - at);
+        if (index->count) find_run(index, ids + at, run, places, buckets);
+        for (size_t i = 0; i < run; i++) {
+            size_t way = 0;
+            for (size_t w = 1; index->count && w < WAYS; w++) way += w * (buckets[i]->places[w] == places[i]);
+            entries[at + i] = index->count && places[i] ? &buckets[i]->places[way] : NULL;
+        }
+    }
 }
 
 /* Double the directory, or make the first one. */

@@ -22,6 +22,8 @@ typedef struct {
 
 /* Where the place of `id` is kept, or NULL. Valid until the next insertion or erasure. */
 uint64_t *ev_index_entry(const ev_index *index, int64_t id);
+/* The same for each id. No two ids of the index may have the same place. */
+void ev_index_entries(const ev_index *index, const int64_t *ids, size_t count, uint64_t **entries);
 /* The place of each id, or 0. */
 void ev_index_find(const ev_index *index, const int64_t *ids, size_t count, uint64_t *places);
 void ev_index_prefetch(const ev_index *index, int64_t id);

@@ -2,6 +2,8 @@
  * leaves the log in doubt, so the store then takes no more writes. */
 #include "store.h"
 
+/* Of compaction between two checkpoints, however late it is. */
+#define PASSES_MAX 8
 #define TURN_NANOSECONDS 400000
 /* The longest that one call waits for compaction to catch up. */
 #define PACE_NANOSECONDS 15000000
@@ -100,7 +102,11 @@ static ev_status work(ev_store *store, uint64_t *turn)
     /* A caller's errand comes after the checkpoints that it started. */
     if (store->keeper.errand && !store->checkpoints.count)
         EV_TRY(run_errand(store, store->keeper.errand, turn));
-    return ev_compaction_is_due(store) ? ev_compaction_pass(store, false, turn) : EV_OK;
+    for (int pass = 0; pass < PASSES_MAX && ev_compaction_is_due(store); pass++) {
+        if (store->checkpoints.count && pass && !ev_compaction_is_late(store)) break;
+        EV_TRY(ev_compaction_pass(store, false, turn));
+    }
+    return EV_OK;
 }
 
 static void *keep(void *context)

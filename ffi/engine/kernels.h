@@ -5,17 +5,17 @@
 
 #include "group.h"
 
-/* To add an optimizer: name it here, and write its formula in optimizers.inc. */
-#define EV_FORMULAS(X) \
-    X(sgd) X(adagrad) X(rowwise_adagrad) X(adadelta) X(adam) X(adamax) X(nadam) X(rmsprop) X(ftrl)
-
-#define EV_FORMULA_NUMBER(name) EV_FORMULA_##name,
-typedef enum { EV_FORMULAS(EV_FORMULA_NUMBER) EV_NO_FORMULA } ev_formula;
+/* An optimizer's kernel in optimizers.inc. */
+typedef struct {
+    const char *name;
+    int number;
+    bool is_bounded; /* It cannot overflow within the limits that push.c checks. */
+} ev_formula;
 
 /* One push's optimizer. */
 typedef struct {
     const ev_layout *layout;
-    ev_formula formula;
+    const ev_formula *formula;
     double learning_rate;
     uint64_t t;
     int64_t store_step;
@@ -32,6 +32,7 @@ typedef struct __attribute__((packed, aligned(4), may_alias)) {
 
 typedef struct {
     size_t real_bytes;
+    const ev_formula *formulas; /* The last has no name. */
     /* The greatest magnitude; infinity if there is a NaN. */
     double (*largest)(const void *reals, size_t count);
     /* The factor by which each id's row enters its bag. */

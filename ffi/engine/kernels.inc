@@ -146,7 +146,7 @@ EV_INLINE double update_rows(const ev_step *step, const ev_groups *groups, uint8
 {
     const ev_layout *layout = step->layout;
     const rule r = rule_of(step);
-    const ev_formula formula = step->formula;
+    const int formula = step->formula->number;
     const bool is_narrow = sizeof(REAL) == 4 && ev_is_narrow(layout);
     const size_t slots_at = ev_weight_bytes(layout), slot_values = ev_slot_values(layout);
     const size_t count = groups->count, record_bytes = layout->record_bytes;
@@ -166,9 +166,8 @@ EV_INLINE double update_rows(const ev_step *step, const ev_groups *groups, uint8
         if (dry) s = memcpy(copy + dim, s, slot_values * sizeof *s);
         if (r.weight_decay != 0) EACH(i, dim) w[i] -= w[i] * r.weight_decay * r.rate;
         switch (formula) {
-#define APPLY(name) case EV_FORMULA_##name: name(r, w, s, groups->grads[group], dim); break;
-            EV_FORMULAS(APPLY)
-        default: break;
+#define APPLY(name, is_bounded) case NUMBER_##name: name(r, w, s, groups->grads[group], dim); break;
+            FORMULAS(APPLY)
         }
         BITS heaviest = largest_bits(w, dim, 0);
         largest = largest_bits(s, slot_values, EV_MAX(largest, heaviest));
@@ -192,4 +191,4 @@ EV_VECTORIZED static double update(const ev_step *step, const ev_groups *groups,
     return WITH_DIM(step->layout->dim, update_rows, step, groups, records, dry, failed);
 }
 
-const ev_kernels KERNELS = {sizeof(REAL), largest, scale_bags, pool, sum, initialize, update};
+const ev_kernels KERNELS = {sizeof(REAL), formulas, largest, scale_bags, pool, sum, initialize, update};

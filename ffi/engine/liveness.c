@@ -4,7 +4,7 @@
 /* What a record costs beyond its bytes: an id and a CRC, and once dead, a retirement. */
 #define COLUMN_BYTES 12u
 #define RETIREMENT_BYTES 8u
-#define RETIREMENTS_DUE 2048u
+#define RETIREMENTS_DUE 8192u
 
 static void add_needed_bytes(ev_log *log, ev_block *block, uint64_t bytes)
 {
@@ -60,26 +60,35 @@ ev_status ev_log_bury(ev_log *log, ev_block *block, uint32_t row, uint64_t died)
     return EV_OK;
 }
 
-static void prefetch_fate(const ev_log *log, uint64_t address)
+static void prefetch_fate(const ev_log *log, const ev_block *block, ev_retirement retired)
 {
-    const ev_block *block = ev_log_block(log, address);
-    uint32_t row = ev_address_row(address);
+    uint32_t row = ev_address_row(retired.address);
+    uint64_t pin = pin_before(log, retired.epoch);
     __builtin_prefetch(block->fates.codes + row * block->fates.bits / 16, 1);
-    __builtin_prefetch(block->epochs + row * block->epoch_width);
+    __builtin_prefetch(block->fates.graves);
+    if (block->epoch_min <= pin && pin < block->epoch_max)
+        __builtin_prefetch(block->epochs + row * block->epoch_width);
 }
 
 ev_status ev_log_settle(ev_log *log)
 {
     while (log->retirements.count) {
-        if (log->retirements.count > 16)
-            prefetch_fate(log, log->retirements.items[log->retirements.count - 16].address);
-        ev_retirement retired = log->retirements.items[log->retirements.count - 1];
-        ev_block *block = ev_log_block(log, retired.address);
-        EV_TRY(ev_log_reserve(log, EV_RETIREMENTS, 0));
-        uint32_t row = ev_address_row(retired.address);
-        if (ev_fates_died(&block->fates, row) == EV_LIVE) EV_TRY(ev_log_bury(log, block, row, retired.epoch));
-        ev_log_append(log, (int64_t)retired.address, retired.epoch, NULL, 0);
-        log->retirements.count--;
+        size_t count = EV_MIN(log->retirements.count, EV_BLOCK_RUN);
+        size_t first = log->retirements.count - count;
+        uint64_t addresses[EV_BLOCK_RUN];
+        ev_block *blocks[EV_BLOCK_RUN];
+        for (size_t i = 0; i < count; i++) addresses[i] = log->retirements.items[first + i].address;
+        ev_log_blocks(log, addresses, count, blocks);
+        for (size_t i = 0; i < count; i++) prefetch_fate(log, blocks[i], log->retirements.items[first + i]);
+
+        for (; count--; log->retirements.count--) {
+            uint64_t epoch = log->retirements.items[first + count].epoch;
+            uint32_t row = ev_address_row(addresses[count]);
+            EV_TRY(ev_log_reserve(log, EV_RETIREMENTS, 0));
+            if (ev_fates_died(&blocks[count]->fates, row) == EV_LIVE)
+                EV_TRY(ev_log_bury(log, blocks[count], row, epoch));
+            ev_log_append(log, (int64_t)addresses[count], epoch, NULL, 0);
+        }
     }
     return EV_OK;
 }
@@ -118,11 +127,13 @@ size_t ev_log_review(ev_log *log, ev_block *block)
     }
     if (!loosened) return 1;
 
-    for (uint32_t row = 0; row < block->count; row++) {
-        uint32_t code = ev_fates_code(fates, row);
-        if (code >= 2 && !ev_block_holds(block, row, fates->graves[code - 2].pin))
-            ev_log_discard(log, block, row);
+    uint16_t rows[EV_BLOCK_ROWS_MAX];
+    size_t count = ev_fates_list_held(fates, rows), kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        const ev_grave *grave = &fates->graves[ev_fates_code(fates, rows[i]) - 2];
+        if (ev_block_holds(block, rows[i], grave->pin)) rows[kept++] = rows[i];
+        else ev_log_discard(log, block, rows[i]);
     }
-    ev_fates_tidy(fates);
-    return block->count;
+    ev_fates_tidy(fates, rows, kept);
+    return count + block->count / 16;
 }

@@ -5,6 +5,16 @@
 
 #include "files.h"
 
+void ev_log_blocks(const ev_log *log, const uint64_t *addresses, size_t count, ev_block **blocks)
+{
+    int64_t serials[EV_BLOCK_RUN];
+    uint64_t found[EV_BLOCK_RUN];
+    if (!count) return;
+    for (size_t i = 0; i < count; i++) serials[i] = (int64_t)(addresses[i] >> 16);
+    ev_index_find(&log->blocks, serials, count, found);
+    for (size_t i = 0; i < count; i++) ev_prefetch_bytes(blocks[i] = (ev_block *)found[i], sizeof **blocks);
+}
+
 size_t ev_log_seek(const ev_log *log, uint64_t number)
 {
     size_t low = 0, high = log->segments.count;

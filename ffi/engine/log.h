@@ -65,6 +65,10 @@ EV_INLINE ev_block *ev_log_block(const ev_log *log, uint64_t address)
     return entry ? (ev_block *)*entry : NULL;
 }
 
+/* The same for up to EV_BLOCK_RUN addresses, with the blocks on their way from memory. */
+#define EV_BLOCK_RUN 256u
+void ev_log_blocks(const ev_log *log, const uint64_t *addresses, size_t count, ev_block **blocks);
+
 /* The position in `segments` of the first whose number is at least `number`. */
 size_t ev_log_seek(const ev_log *log, uint64_t number);
 ev_segment *ev_log_segment(const ev_log *log, uint64_t number);

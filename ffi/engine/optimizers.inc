@@ -1,6 +1,23 @@
 /* The optimizers' formulas, each written once for every row type. They are Keras's.
  * `w` is a row's weights, `s` its slots one after another, and `g` its summed gradient. */
 
+/* Ftrl is unbounded, as it divides by a sum that may be tiny. */
+#define FORMULAS(X)          \
+    X(sgd, true)             \
+    X(adagrad, true)         \
+    X(rowwise_adagrad, true) \
+    X(adadelta, true)        \
+    X(adam, true)            \
+    X(adamax, true)          \
+    X(nadam, true)           \
+    X(rmsprop, true)         \
+    X(ftrl, false)
+
+#define NUMBER(name, is_bounded) NUMBER_##name,
+enum { FORMULAS(NUMBER) };
+#define DESCRIBE(name, is_bounded) {#name, NUMBER_##name, is_bounded},
+static const ev_formula formulas[] = {FORMULAS(DESCRIBE){0}};
+
 /* The settings, and all that depends only on the step, rounded once. */
 typedef struct {
     REAL rate, weight_decay, epsilon, momentum, rho, rho_rest, beta_2, beta_1_rest, beta_2_rest;
@@ -58,7 +75,7 @@ static rule rule_of(const ev_step *step)
         .amsgrad = o->amsgrad,
         .centered = o->centered,
     };
-    if (step->formula == EV_FORMULA_nadam) schedule_nadam(&r, o->beta_1, step->t);
+    if (step->formula->number == NUMBER_nadam) schedule_nadam(&r, o->beta_1, step->t);
     return r;
 }
 

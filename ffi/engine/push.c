@@ -21,11 +21,10 @@ typedef struct {
 static bool is_tame(const ev_table *table, double rate)
 {
     const ev_optimizer *o = &table->layout.optimizer;
-    /* float16 overflows too soon, and Ftrl divides by a sum that may be tiny. */
-    return table->layout.dtype != EV_FLOAT16 && table->formula != EV_FORMULA_ftrl &&
+    return table->layout.dtype != EV_FLOAT16 && table->formula->is_bounded &&
            EV_MAX(table->space->largest, table->initial_largest) <= TAME_STATE &&
            rate <= TAME_RATE && o->weight_decay <= TAME_RATE && o->epsilon <= 1 &&
-           (o->epsilon >= TAME_EPSILON || table->formula == EV_FORMULA_sgd) &&
+           (o->epsilon >= TAME_EPSILON || strcmp(table->formula->name, "sgd") == 0) &&
            EV_MAX(o->rho, EV_MAX(o->beta_1, o->beta_2)) <= TAME_DECAY;
 }
 
@@ -63,7 +62,7 @@ static ev_status push_batch(ev_table *table, const ev_batch *batch, const ev_upd
     const ev_layout *layout = &table->layout;
     bool is_double = layout->dtype == EV_FLOAT64;
     double rate = update->has_learning_rate ? update->learning_rate : layout->optimizer.learning_rate;
-    if (table->formula == EV_NO_FORMULA)
+    if (!table->formula)
         return ev_fail(EV_INVALID, "it has no optimizer: pass optimizer=, or call set_optimizer");
     if (!(rate >= 0 && isfinite(rate)))
         return ev_fail(EV_INVALID, "learning_rate must be finite and not negative, not %g", rate);

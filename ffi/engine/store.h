@@ -79,7 +79,7 @@ struct ev_table {
     ev_store *store;
     ev_port port;
     ev_layout layout;
-    ev_formula formula;
+    const ev_formula *formula; /* NULL without an optimizer. */
     ev_space *space, *candidates; /* `space` is NULL if the table is dropped. */
     uint8_t *blank;               /* A new record, but for its weights. Owns the layout's memory. */
     double initial_largest;

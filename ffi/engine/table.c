@@ -27,12 +27,11 @@ void ev_table_free(ev_table *table)
 
 const ev_port *ev_table_port(ev_table *table) { return &table->port; }
 
-static ev_formula formula_named(const char *name)
+static const ev_formula *formula_named(const char *name)
 {
-#define MATCH(formula) \
-    if (name && strcmp(name, #formula) == 0) return EV_FORMULA_##formula;
-    EV_FORMULAS(MATCH)
-    return EV_NO_FORMULA;
+    for (const ev_formula *formula = ev_float_kernels.formulas; name && formula->name; formula++)
+        if (strcmp(name, formula->name) == 0) return formula;
+    return NULL;
 }
 
 /* Copy all that the layout points to into one allocation, after a blank record. */
@@ -69,7 +68,7 @@ static void count_table(const ev_table *table, int change)
 static ev_status set_layout(ev_table *table, const ev_layout *layout)
 {
     ev_store *store = table->store;
-    ev_table next = {.store = store, .formula = EV_NO_FORMULA};
+    ev_table next = {.store = store};
     if (layout) {
         next.layout = *layout;
         next.formula = formula_named(layout->optimizer.formula);
