@@ -8,6 +8,11 @@ gradients summed on the worker. "engine + gRPC" is the same step on an embedded 
 calls to an empty grpcio server that carry the step's distinct ids, rows and gradients, whole
 or in pieces, whichever is faster.
 Worker and servers share the machine's cores, so more shards show their cost here, not their gain.
+
+The lead over TensorFlow is bounded by grpcio, which copies every byte several times: at dim 64,
+engine + gRPC alone takes about half of TensorFlow's step, or more. Over that floor the client adds
+what an embedded store does not need: finding the distinct ids of a pull, and copying rows between
+the batch and the message.
 """
 
 from collections import defaultdict

@@ -34,22 +34,20 @@ def _server(run: Run) -> Iterator[Popen[str]]:
             server.terminate()
 
 
-def _anonymous_bytes(server: Popen[str]) -> int:
-    return machine.memory("RssAnon", server.pid)
-
-
 def one_server(run: Run) -> Iterator[Cell]:
     """Measure, then multiply."""
     with _server(run) as server:
         started = perf_counter()
         addresses = [address_of(server)]
-        empty_seconds, empty_bytes = perf_counter() - started, _anonymous_bytes(server)
+        empty_seconds = perf_counter() - started
         ours = Connected(run.rows, DIM, path=run.folder, addresses=addresses)
         with ours.store:
             ours.store.checkpoint().wait()
             disk = machine.disk_bytes(run.folder) / run.rows
             step = median(ours.time(pattern="retail", steps=3 * STEPS, ids=step_ids(run)))
-            memory = (_anonymous_bytes(server) - empty_bytes) / run.rows
+            stats = ours.store.stats()
+            index, cache = stats.index_bytes / run.rows, stats.cache_bytes / run.rows
+            fixed = machine.memory("RssAnon", server.pid) - stats.index_bytes - stats.cache_bytes
     with _server(run) as server:
         started = perf_counter()
         ours.addresses = [address_of(server)]
@@ -58,11 +56,15 @@ def one_server(run: Run) -> Iterator[Cell]:
             ours.check()
             restart = max(perf_counter() - started - empty_seconds, 0) / run.rows
             require(len(ours.opened[0]) == run.rows, "every row is restored")
-    yield Cell("measured: memory a row, with its share of the cache", memory, "bytes")
+    yield Cell("measured: index a row", index, "bytes")
+    yield Cell("measured: cache a row, a tenth of them cached", cache, "bytes")
+    yield Cell("measured: the server's other memory", fixed / 1e6, "MB", note="taken as fixed")
     yield Cell("measured: disk a row, one version", disk, "bytes")
     yield Cell("measured: restart a row", restart * 1e9, "ns")
     yield Cell("measured: ids pulled and pushed, retail", step_ids(run) / step / 1e6, "M/s")
-    yield Cell("estimate: memory of each server", memory * SERVER_ROWS / 1e9, "GB")
+    yield Cell(
+        "estimate: memory of each server", ((index + cache) * SERVER_ROWS + fixed) / 1e9, "GB"
+    )
     note = "twice one version, which leaves room for compaction"
     yield Cell("estimate: disk of each server", 2 * disk * SERVER_ROWS / 1e9, "GB", note=note)
     yield Cell("estimate: restart of a server", empty_seconds + restart * SERVER_ROWS, "s")
