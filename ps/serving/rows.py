@@ -181,9 +181,9 @@ class ModelRows:
             label = f"{table.name}@{self._held[-1].piece.number}"
             touched = store.open_table(f"{label}-ids", ID_SET)
             undos[change.table] = _Undo(touched, store.open_table(label, table.spec))
-        touched, before = undos[change.table]
-        before.assign_records(*table.pull_records(change.ids))
-        add_ids(touched, change.ids)
+        undo = undos[change.table]
+        undo.before.assign_records(*table.pull_records(change.ids))
+        add_ids(undo.touched, change.ids)
 
     def _switch(self, piece: Piece) -> None:
         self.rows = {name: len(table) for name, table in self._tables.items()}

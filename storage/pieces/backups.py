@@ -126,6 +126,7 @@ def _replay(destination: Destination, last: Piece, path: Path, progress: Progres
         chain = [base, *destination.after(base, last.number)]
         for shard in range(shards):
             with scratch_store(path if shards == 1 else path / f"shard-{shard}") as store:
+                store.bypass_page_cache()
                 for name, spec in last.tables.items():
                     store.open_table(name, spec)
                 for piece in chain:

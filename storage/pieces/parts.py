@@ -148,6 +148,8 @@ class PartWriter(ExitStack):
         if self._store is None:
             building = self._destination.place.building(f"{self._piece.folder}/{self._folder}")
             self._store = self.enter_context(scratch_store(self.enter_context(building)))
+            if self._piece.purpose == "backup":  # Replicas read a published piece at once.
+                self._store.bypass_page_cache()
             for name, spec in self._tables.items():
                 self._store.open_table(name, spec)
             self._store.set_step(self._piece.step)

@@ -11,6 +11,7 @@ from typing import Any
 
 from embervault.storage.errors import StorageError
 from embervault.storage.extras import require
+from embervault.storage.folder import is_store
 
 Location = str | os.PathLike[str]
 
@@ -87,7 +88,9 @@ class RemotePlace:
         with tempfile.TemporaryDirectory(prefix="embervault-piece-") as scratch:
             yield Path(scratch)
             with self._reaching():
-                self._fs.makedirs(f"{self.root}/{folder}", exist_ok=True)
+                # Object stores need no folders, and would create a bucket that was only mistyped.
+                if not self._fs.async_impl:
+                    self._fs.makedirs(f"{self.root}/{folder}", exist_ok=True)
                 for name in sizes_in(Path(scratch)):
                     self._fs.put_file(f"{scratch}/{name}", f"{self.root}/{folder}/{name}")
 
@@ -146,7 +149,12 @@ def place_at(url: Location, storage_options: Mapping[str, Any] | None = None) ->
         filesystem, root = fsspec.core.url_to_fs(os.fspath(url), **(storage_options or {}))
     except ImportError as error:  # fsspec's message says which package the protocol needs.
         raise ModuleNotFoundError(str(error)) from error
-    return (LocalPlace if "file" in filesystem.protocol else RemotePlace)(filesystem, root)
+    if not isinstance(filesystem, fsspec.get_filesystem_class("file")):
+        return RemotePlace(filesystem, root)
+    if is_store(root) or Path(root).is_file():
+        what = "a store" if is_store(root) else "a file"
+        raise ValueError(f"{root} is {what}, not a folder of backups or of a published model")
+    return LocalPlace(filesystem, root)
 
 
 def sizes_in(folder: Path) -> dict[str, int]:

@@ -242,6 +242,8 @@ def test_bad_requests_are_explained(store, url, tmp_path):
         restore(url, tmp_path / "out", version=9)
     with pytest.raises(FileExistsError):
         restore(url, store.path)
+    with pytest.raises(ValueError, match="is a store, not a folder of backups"):
+        backup(store, store.path)
     with pytest.raises(ValueError, match="holds backups"):
         publish(store, url)
 

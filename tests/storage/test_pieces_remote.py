@@ -114,6 +114,12 @@ def test_a_replica_follows_s3(s3_options, tmp_path, monkeypatch):
             eventually(lambda number=number: trainer.check(model) == number)
 
 
+def test_a_mistyped_bucket_is_not_created(store, s3_options):
+    with pytest.raises(FileNotFoundError, match="bucket does not exist"):
+        backup(store, "s3://bukcet/run", storage_options=s3_options)
+    assert s3fs.S3FileSystem(**s3_options).ls("", refresh=True) == ["bucket"]
+
+
 def test_an_unknown_protocol_is_named(store):
     with pytest.raises(ValueError, match="nosuch"):
         backup(store, "nosuch://bucket/run")
