@@ -24,7 +24,7 @@ from bench.replay import require
 from bench.run import Part, Run
 
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
-_BYTES_A_LINE = 264
+_BYTES_A_LINE = 266
 _MODEL_EXAMPLES = 400_000
 _RATE = "examples/s"
 
@@ -98,8 +98,8 @@ def _from_a_file(run: Run, batch_size: int) -> Iterator[Cell]:
     yield rate(f"{case}: training from the file", result["examples_per_second"])
     note = f"{size / 1e9:.2f} GB, AUC {result['auc']:.3f}"
     yield Cell(f"{case}: the whole command", whole, "s", note=note)
-    share = 100 * reading / whole
-    yield Cell(f"{case}: the command's share spent on checking", share, "%", target=50)
+    share = 100 * 2 * reading / (0.9 * examples / model)
+    yield Cell(f"{case}: both readings, as a share of the model's time", share, "%", target=100)
 
 
 PARTS: dict[str, Part] = {

@@ -43,7 +43,7 @@ class Child:
 
 
 class Zygote:
-    def __init__(self, folder):
+    def __init__(self, folder, **variables):
         self._folder, self._numbers, self._children = folder, itertools.count(), []
         path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
         self._process = subprocess.Popen(
@@ -51,7 +51,7 @@ class Zygote:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"PYTHONPATH": path},
+            env=os.environ | variables | {"PYTHONPATH": path},
         )
 
     def ask(self, **request):
