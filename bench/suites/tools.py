@@ -95,11 +95,15 @@ def _verifying(size: str, path: Path) -> Iterator[Cell]:
     def verify() -> None:
         require(tools.verify_store(path).ok, "the store is whole")
 
+    def read() -> None:
+        _read(*files)
+
     for where, evicted in ("device", files), ("page cache", []):
-        _evict(*evicted)
-        ours = _seconds(verify)
-        _evict(*evicted)
-        theirs = _seconds(partial(_read, *files))
+        seconds = []
+        for call in (verify, read) * 3:
+            _evict(*evicted)
+            seconds.append(_seconds(call))
+        ours, theirs = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
         name = f"verify, {size}, from the {where}"
         yield Cell(name, ours, "s", peer="reading", theirs=theirs, target=_VERIFY_SHARE)
 

@@ -1,6 +1,7 @@
 """Filling several parts of one file at once, past the page cache."""
 
 import errno
+import io
 import mmap
 import os
 import zlib
@@ -107,3 +108,17 @@ class Region:
     def finish(self) -> None:
         """Write the last part of a page."""
         self._file.write(self._held, self._offset)
+
+
+class RegionStream(io.RawIOBase):
+    """A `Region` as a file object, for a library to write to."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._region.append(values := np.frombuffer(data, np.uint8))
+        return len(values)

@@ -21,6 +21,7 @@ from embervault.tools.exchange.model import (
     choose_rows,
     row_bytes,
 )
+from embervault.tools.exchange.regions import RegionFile, RegionStream
 from embervault.tools.streams import batch_rows
 
 if TYPE_CHECKING:
@@ -132,7 +133,8 @@ def write(path: Path, table: Outgoing) -> None:
     columns += [pa.field("row" if n == "rows" else n, kind, False) for n, kind in kinds.items()]
     schema = pa.schema(columns, {SETTINGS_KEY: table.settings})
     with (
-        pa.OSFile(os.fsencode(path), "w") as file,
+        RegionFile(path) as regions,
+        pa.output_stream(RegionStream(regions.region(0)), buffer_size=2**22) as file,
         parquet.ParquetWriter(
             file,
             schema,
