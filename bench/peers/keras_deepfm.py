@@ -26,7 +26,7 @@ class _Clock(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.times.append(perf_counter())
-        self.model.stop_training = self.times[-1] - self.times[0] >= self._seconds_max
+        self.model.stop_training = batch > 1 and self.times[-1] - self.times[0] >= self._seconds_max
 
 
 class Network(keras.Model):  # type: ignore[misc]

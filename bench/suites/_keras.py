@@ -54,7 +54,7 @@ class Ours(Hashed):
         def end(logs: Any) -> None:  # ahead of the untimed checkpoint with which `fit` ends
             result["written"] = store.stats().written_bytes - before if started[0].done() else 0
 
-        trigger = keras.callbacks.LambdaCallback(on_batch_end=begin, on_train_end=end)
-        callbacks = [trigger, CrashRecovery(run=str(store.step))] if checkpoint else []
+        hook, recovery = keras.callbacks.LambdaCallback, CrashRecovery(run=str(store.step))
+        callbacks = [hook(on_train_end=end), recovery, hook(on_batch_end=begin)] * checkpoint
         times = self.fit(self.data(pattern, steps, store.step).repeat(1000), seconds, callbacks)
         return {"step": sum(times) / len(times), **result}

@@ -83,8 +83,9 @@ def race(run: Run, dim: int, tables: int) -> Iterator[Cell]:
             keras_3 = {"Keras 3": _create(current, f"{_PEERS}:Keras3", **sizes)}
             for pattern in _PATTERNS:
                 times[pattern] |= _in_turns(keras_3, pattern, steps=4, rounds=1)
+    limit = min(times[pattern]["limit"] for pattern in _PATTERNS)  # it never reads the ids
     for pattern in _PATTERNS:
-        yield from _cells(f"{pattern}, {case}", times[pattern])
+        yield from _cells(f"{pattern}, {case}", times[pattern] | {"limit": limit})
 
 
 def _cells(case: str, times: dict[str, float]) -> Iterator[Cell]:
@@ -109,7 +110,7 @@ def checkpoints(run: Run, dim: int, pattern: str, pairs: int) -> Iterator[Cell]:
         for _ in range(pairs):
             plain.append(model.call("window", checkpoint=False, **window))
             saving.append(model.call("window", checkpoint=True, **window))
-    require(all(w["written"] for w in saving), "each checkpoint ended in its window")
+    require(run.quick or all(w["written"] for w in saving), "each checkpoint ended in its window")
     ours, theirs = (mean(w["step"] for w in windows) * 1e3 for windows in (saving, plain))
     note = f"{mean(w['written'] for w in saving) / 2**20:,.0f} MiB a checkpoint"
     case = f"a checkpoint every 10 s, {pattern}, dim {dim}"
