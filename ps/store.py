@@ -201,9 +201,8 @@ class ClusterStore(StoreLike):
             name: (max if name in _NOT_SUMMED else sum)(shard[name] for shard in shards)
             for name in shards[0]
         }
-        return StoreStats(
-            **totals | {"checkpoint_blocked_seconds": self._committer.blocked_seconds}
-        )
+        totals["checkpoint_blocked_seconds"] = self._committer.blocked_seconds
+        return StoreStats(**totals)
 
     def close(self, *, failed: bool = False) -> None:
         """As `StoreLike.close`. It raises `RolledBackError` if what was pending is lost."""

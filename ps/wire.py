@@ -87,7 +87,7 @@ class Encoded:
         piece: list[Any] = [_SIZE.pack(self.size)]
         room = length
         for part in self._parts:
-            rest = np.frombuffer(part, np.uint8)
+            rest = np.frombuffer(part, np.uint8).data
             while len(rest) >= room:
                 yield b"".join([*piece, rest[:room]])
                 piece, rest, room = [], rest[room:], length
@@ -109,7 +109,7 @@ def join_pieces(pieces: Iterator[bytes]) -> memoryview:
     check_call_size(size)
     # Rounded up, one step's buffer fits the next step's too.
     data, filled = new_rows((size + -size % PIECE_BYTES,), _DTYPES["|u1"]).data[:size], 0
-    for piece in itertools.chain([first[_SIZE.size :]], pieces):
+    for piece in itertools.chain([first[_SIZE.size :]], map(memoryview, pieces)):
         if filled + len(piece) > size:
             break
         data[filled : filled + len(piece)] = piece

@@ -48,21 +48,23 @@ def make_far_side(stack):
 
 def train_and_cut(store, far):
     def cut_at(step, then):
-        end_step = store.end_step
+        items = store.table("items")
+        push = items.push
 
-        def cutting():
+        def cutting(*arguments):
             if store.step == step:
-                del store.end_step
+                del items.push
                 ip("link set far down", far)
                 then()
-            end_step()
+            push(*arguments)
 
-        store.end_step = cutting
+        items.push = cutting
 
     def mend():
         ip("link set far up", far)
 
     seen = {}
+    train(store, 0)
     cut_at(1, threading.Timer(0.5, mend).start)
     started = time.monotonic()
     train(store, 6)  # The short cut costs no rollback, or this would raise.
