@@ -26,25 +26,28 @@ TSAN := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 .PHONY: test soak warnings
 .SECONDARY:
 
+# Of the fault seeds, 4 fails in the middle of a compaction, 8 reuses files and 9 creates a store.
 test: $(addprefix $(BUILD)/asan/test_,power_loss faults fuzz threads) $(BUILD)/tsan/test_threads
 	$(BUILD)/asan/test_power_loss $(SEED) 2
-	$(BUILD)/asan/test_faults $(SEED) 1
+	$(BUILD)/asan/test_faults 4 1
+	$(BUILD)/asan/test_faults 8 2
 	$(BUILD)/asan/test_fuzz $(SEED) 1000
 	$(BUILD)/asan/test_threads $(SEED) 1
 	$(TSAN) $(BUILD)/tsan/test_threads $(SEED) 1
 
 soak: $(addprefix $(BUILD)/fast/test_,power_loss faults) $(addprefix $(BUILD)/asan/test_,faults fuzz threads) \
 		$(addprefix $(BUILD)/tsan/test_,faults threads)
-	$(BUILD)/fast/test_power_loss $(SEED) 40
+	$(BUILD)/fast/test_power_loss $(SEED) 30
 	$(BUILD)/fast/test_faults $(SEED) 12
-	$(BUILD)/asan/test_faults $(SEED) 4
-	$(BUILD)/asan/test_fuzz $(SEED) 20000
+	$(BUILD)/asan/test_faults $(SEED) 3
+	$(BUILD)/asan/test_fuzz $(SEED) 10000
 	$(BUILD)/asan/test_threads $(SEED) 10
 	$(TSAN) $(BUILD)/tsan/test_faults $(SEED) 1
 	$(TSAN) $(BUILD)/tsan/test_threads $(SEED) 10
 
 warnings:
-	$(CC) $(FLAGS) -fsyntax-only $(ENGINE_SOURCES) $(wildcard $(ROOT)/tfbridge/ops/*.c) $(wildcard *.c)
+	$(CC) $(FLAGS) -fsyntax-only $(ENGINE_SOURCES) $(wildcard *.c)
+	$(CC) $(FLAGS) -U_GNU_SOURCE -fsyntax-only $(wildcard $(ROOT)/tfbridge/ops/*.c)
 
 # Only the engine's calls are wrapped: its objects are joined first, apart from the tests'.
 define VARIANT

@@ -107,7 +107,7 @@ ev_status script_open(script *script)
 {
     const uint64_t cache_sizes[] = {0, 64 << 10, 1 << 20, 1 << 30};
     ev_options options = {script->folder, .backend = script->backend, .keep = KEEP, .threads = 1};
-    options.cache_bytes = cache_sizes[random_below(&script->random, COUNT(cache_sizes))];
+    options.cache_bytes = cache_sizes[random_below(&script->random, script->churns ? 2 : COUNT(cache_sizes))];
     TRY(create(script));
     TRY(ev_open(&options, &script->store));
     TRY(learn_versions(script));
@@ -162,7 +162,7 @@ static ev_status assign(script *script) { return change_rows(script, any_table(s
 static ev_status assign_blobs(script *script) { return change_rows(script, BLOB, true); }
 static ev_status look_up(script *script) { return check_table(script, any_table(script)); }
 static ev_status scan(script *script) { return model_check_scans(script->now, script->store, 0); }
-static ev_status compact(script *script) { return ev_compact(script->store); }
+static ev_status compact(script *script) { return script->churns ? EV_OK : ev_compact(script->store); }
 
 static ev_status delete_or_prefetch(script *script)
 {
@@ -291,6 +291,7 @@ ev_status script_step(script *script)
         {savepoint, 6}, {look_up, 4}, {wait_for_all, 2}, {scan, 2}, {compact, 3}, {revert, 3},
         {name_or_release, 4}, {clear_or_drop, 2},
     };
+    if (script->churns && random_below(&script->random, 2)) return assign_blobs(script);
     size_t at = 0;
     for (uint64_t left = random_below(&script->random, 100); left >= calls[at].percent;) left -= calls[at++].percent;
     return calls[at].call(script);

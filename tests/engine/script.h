@@ -24,6 +24,8 @@ typedef struct {
     const char *folder;
     ev_backend backend;
     uint64_t random;
+    /* Write so much that compaction starts by itself, and dead segments' files are reused. */
+    bool churns;
     history history;
     promises promises;
     ev_store *store;

@@ -3,7 +3,7 @@
 #include "script.h"
 
 #define STEPS 24
-#define STEPS_BEFORE 40
+#define STEPS_BEFORE 50
 
 static uint64_t faults, reopenings;
 
@@ -101,6 +101,7 @@ static void run_seed(uint64_t seed)
     path_text folder;
     disk start = {0};
     script base = {scratch_folder(folder, "store"), seed % 4 ? EV_MMAP : EV_PMEM, .random = seed};
+    base.churns = seed % 3 == 2;
     if (seed % 3) prepare(&base, &start);
     for (uint64_t number = 1;; number++, faults++) {
         bool lasting = (number + seed) % 2;

@@ -6,6 +6,8 @@
 #include "script.h"
 
 #define LIVES 4
+#define CHURN_CUTS 160 /* Of a life that churns, only the end is new. */
+#define CHURN_STEPS_MAX 2000
 #define SEEDS_TO_NOTICE 20
 
 static const char *const sync_names[SYNC_KINDS] = {
@@ -14,15 +16,24 @@ static const char *const sync_names[SYNC_KINDS] = {
 };
 static uint64_t cuts;
 
-/* Later checkpoints reuse the numbers of those that were lost. Their rows must stay lost. */
+/* Later checkpoints reuse the numbers of those that were lost. Their rows must stay lost, also
+ * for a reader that was there before the recovery. */
 static void write_more(const script *crashed, const char *folder, uint64_t random)
 {
     script next = {folder, crashed->backend, random, .history = crashed->history};
     next.history.borrowed = next.history.newest;
+    ev_store *reader = NULL;
+    if (random_below(&random, 2)) ev_open(&(ev_options){.path = folder, .readonly = true}, &reader);
     OK(script_open(&next));
     OK(script_check(&next));
     for (int step = 0; step < 3; step++) OK(script_step(&next));
+    if (random_below(&random, 4) == 0) OK(ev_compact(next.store));
     OK(script_commit(&next));
+    if (reader) {
+        OK(ev_refresh(reader, 0));
+        OK(model_check_scans(next.now, reader, 0));
+        ev_free(reader);
+    }
     script_close(&next);
     history_check(&next.history, &next.promises, folder);
     history_shorten(&next.history, 0);
@@ -66,6 +77,14 @@ static void crash(script *run, disk *disk, size_t from, uint64_t *random)
     if (!is_kill) disk_load(disk, run->folder);
 }
 
+/* Go on until a dead segment's file has been reused, and a version needs what is now in it. */
+static void churn(script *run)
+{
+    uint64_t before = system_reuses();
+    for (int step = 0; step < CHURN_STEPS_MAX && system_reuses() == before; step++) OK(script_step(run));
+    OK(script_commit(run));
+}
+
 static void run_seed(uint64_t seed)
 {
     path_text folder;
@@ -75,13 +94,16 @@ static void run_seed(uint64_t seed)
         sprintf(doing, "seed %" PRIu64 ", life %d", seed, life);
         disk_add(&disk, (event){NOTE, .bytes = sizeof run.promises, .data = (uint8_t *)&run.promises});
         size_t from = disk.count;
+        run.churns = (seed + (uint64_t)life) % LIVES == 0;
         system_trace(&disk, folder);
         OK(script_open(&run));
-        for (uint64_t steps = random_below(&run.random, 100); steps--;) OK(script_step(&run));
+        if (run.churns) churn(&run);
+        for (uint64_t steps = random_below(&run.random, run.churns ? 10 : 100); steps--;) OK(script_step(&run));
         OK(script_check(&run));
         script_close(&run);
         system_trace(NULL, NULL);
         disk_check_complete(&disk, folder);
+        if (run.churns && disk.count > from + CHURN_CUTS) from = disk.count - CHURN_CUTS;
         cut_everywhere(&run, &disk, from, seed, life);
         crash(&run, &disk, from, &run.random);
     }
@@ -116,6 +138,7 @@ int main(int argc, char **argv)
     begin_test(argc, argv, &first, &count);
     for (uint64_t seed = first; seed < first + count; seed++) run_seed(seed);
     printf("power loss: %" PRIu64 " cuts recovered from, in runs that reused %" PRIu64 " files\n", cuts, system_reuses());
+    CHECK(system_reuses() > 0);
     for (sync_kind kind = NO_SYNC + 1; kind < SYNC_KINDS; kind++) check_missing_sync_is_noticed(kind, first);
     printf("power loss: leaving out any one of %d kinds of sync is noticed\n", SYNC_KINDS - 1);
 }

@@ -42,7 +42,7 @@ def run_victim(folder, backend, chance):
             traceback.print_exc()
             os._exit(1)
     os.close(sending)
-    with open(receiving, "rb", buffering=0) as pipe:
+    with os.fdopen(receiving, "rb", buffering=0) as pipe:
         reports = b"".join(pipe.read(1) for _ in range(chance.choice([0, 0, 1, 3, 6, 12, 24])))
         time.sleep(chance.uniform(0, 0.004 if reports else 0.015))
         os.kill(pid, signal.SIGKILL)

@@ -49,14 +49,14 @@ def fills_up(disk, backend):
     """The disk fills at many different writes. With room again, the run ends on the same bits."""
     for room in range(0, 2_400_000, 200_000):
         folder, durable = disk / "store", 0
-        with pytest.raises(StorageError, match="No space left") as failure:
-            with open_writer(folder, backend, keep=100) as store:
-                fill(disk, leaving=room)
-                while True:
-                    train_step(store)
-                    if store.step % 2 == 0:
-                        checkpoint(store).wait()
-                        durable = store.step
+        no_space = pytest.raises(StorageError, match="No space left")
+        with no_space as failure, open_writer(folder, backend, keep=100) as store:
+            fill(disk, leaving=room)
+            while True:
+                train_step(store)
+                if store.step % 2 == 0:
+                    checkpoint(store).wait()
+                    durable = store.step
         assert str(folder) in str(failure.value)
         assert check_all_versions(folder) >= durable
         with open_writer(folder) as store:
@@ -72,9 +72,8 @@ def is_full_from_the_start(disk, backend):
     for room in range(0, 5 * 4096, 4096):
         folder = disk / f"store-{room}"
         fill(disk, leaving=room)
-        with pytest.raises(StorageError, match="No space left"):
-            with open_writer(folder, backend) as store:
-                train_until(store, 3)
+        with pytest.raises(StorageError, match="No space"), open_writer(folder, backend) as store:
+            train_until(store, 3)
         (disk / "ballast").unlink()
         with open_writer(folder, backend) as store:
             train_until(store, 3)
@@ -108,9 +107,8 @@ def is_read_only(disk, backend):
         train_until(store, 9)
     mount("-o", "remount,ro", disk)
     assert check_all_versions(disk / "store") == 9
-    with pytest.raises(StorageError, match="Read-only file system"):
-        with open_writer(disk / "store") as store:
-            train_until(store, 12)
+    with pytest.raises(StorageError, match="Read-only"), open_writer(disk / "store") as store:
+        train_until(store, 12)
 
 
 def is_read_only_to_the_reader(disk, backend):

@@ -94,3 +94,21 @@ def test_space_is_reused_but_never_under_a_reader(tmp_path, backend):
                 assert np.array_equal(reader.table("rows").pull(ids), expected)
     suffixes = [sorted(Path(name).suffix for name in names) for names in names_of_files.values()]
     assert backend == "lmdb" or any(kinds.count(".log") > 1 for kinds in suffixes)
+
+
+def test_deletions_that_a_crash_undid_never_reach_a_reader(tmp_path, backend):
+    """The reader has them in a segment that is compacted away before it learns of the crash."""
+    ids = np.arange(5000)
+    with Store(tmp_path, backend=backend) as store:
+        store.table("rows", 64).assign(ids, np.ones((len(ids), 64)))
+    with Store(tmp_path, autocommit=False) as store:
+        store.table("rows").delete(ids[:10])
+        store.name_version(1, "first")  # Puts the deletions on the device, in no version.
+        reader = Store(tmp_path, readonly=True)
+    with Store(tmp_path) as store:
+        store.compact()
+        store.checkpoint()
+    with reader:
+        assert reader.refresh()
+        assert reader.table("rows").contains(ids).all()
+        assert sum(len(batch) for batch, _ in reader.table("rows").scan()) == len(ids)
