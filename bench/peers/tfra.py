@@ -65,7 +65,8 @@ class Tfra(GraphContender):
         Path(folder).mkdir(parents=True, exist_ok=True)
         started = perf_counter()
         for name, table in self._tables.items():
-            table.save_to_file_system(folder, file_name=name, buffer_size=_FILE_BUFFER_ROWS)
+            # With a small buffer, the time of a save grows with the square of the rows.
+            table.save_to_file_system(folder, file_name=name)
         saved = perf_counter()
         for path in Path(folder).iterdir():
             with path.open("rb") as file:

@@ -7,6 +7,9 @@ runs libpmem2's cache-line flushes on `/dev/shm`. A stall is the slowest step le
 Disk use is its peak over the second half of a run, relative to what the live table and
 the kept versions need.
 
+A store's first steps only grow its log, and every page of that is new to the machine. They are
+reported by themselves; the targets are for the steps that follow, with compaction under way.
+
 For cold reads the log is dropped from the page cache. The peer is the device itself: random reads
 of the same size from the same files, announced to the kernel in batches, from the better of one
 thread and one a core.
@@ -30,6 +33,7 @@ from bench.run import Part, Run
 
 DIM, CACHE_SHARE = 64, 0.1
 # Retail leaves least garbage a step. It goes last, when compaction is already under way.
+GROWING_STEPS = 200
 STEPS = {"uniform": 150, "zipf": 150, "retail": 600}
 
 
@@ -55,15 +59,17 @@ def sustained(run: Run, backend: str) -> Iterator[Cell]:
         Ours(run.rows, DIM, path=path, options=options, cache_share=CACHE_SHARE) as ours,
     ):
         ours.store.checkpoint().wait()
+        yield from _sustain(run, ours, "uniform", peers, growing=True)
         for pattern in STEPS:
             yield from _sustain(run, ours, pattern, peers)
         ours.restart(step_ids(run))
 
 
 def _sustain(
-    run: Run, ours: Ours, pattern: str, peers: dict[str, dict[str, float]]
+    run: Run, ours: Ours, pattern: str, peers: dict[str, dict[str, float]], growing: bool = False
 ) -> Iterator[Cell]:
-    plan = ours.plan(pattern, run.size(STEPS[pattern], 5), step_ids(run))
+    count = run.size(GROWING_STEPS if growing else STEPS[pattern], 5)
+    plan = ours.plan(pattern, count, step_ids(run), seed=int(growing))
     before, read = ours.store.stats(), machine.bytes_read()
 
     def disk_use() -> float:
@@ -73,7 +79,7 @@ def _sustain(
         steps = [seconds * 1e3 for seconds in ours.execute(plan)]
     after, read = ours.store.stats(), machine.bytes_read() - read
     ours.check()
-    name = f"{after.backend}{' (emulated)' * after.emulated}, {pattern}"
+    name = f"{after.backend}{' (emulated)' * after.emulated}, {pattern}{' while the log grows' * growing}"
     written = (after.written_bytes - before.written_bytes) / 1e9
     compacted = (after.compacted_bytes - before.compacted_bytes) / 1e9
     note = (
@@ -81,7 +87,8 @@ def _sustain(
         f"and read {read / 1e9:.1f} GB from the device"
     )
     stores = {peer: peers[peer][pattern] for peer in ("LMDB", "RocksDB")}
-    yield versus(name, fmean(steps), stores, 6 if pattern == "retail" else 5, note)
+    target = None if growing else 6 if pattern == "retail" else 5
+    yield versus(name, fmean(steps), stores, target, note)
     if pattern == "retail":
         yield versus(name, fmean(steps), {"tf-index": peers["tf-index"][pattern]}, 1.5)
     waited = after.checkpoint_blocked_seconds - before.checkpoint_blocked_seconds
