@@ -26,6 +26,7 @@ class State(NamedTuple):
     version: int
     version_durable: int
     writes: int
+    savepoints: int
     pushed: bool
 
 
@@ -91,7 +92,9 @@ class Engine:
 
     def state(self) -> State:
         state = self._output(lib.ev_get_state, "ev_state *")
-        return State(state.version, state.version_durable, state.writes, state.pushed)
+        return State(
+            state.version, state.version_durable, state.writes, state.savepoints, state.pushed
+        )
 
     def stats(self, space: int = 0) -> dict[str, Any]:
         stats = self._output(lib.ev_get_stats, "ev_stats *", space)

@@ -95,8 +95,11 @@ class Attachments(Mapping[str, bytes]):
 
     def store(self, catalog: Catalog, changes: Mapping[str, bytes | None]) -> Catalog:
         """Write `changes`, all or none, and return the catalog that has them."""
-        if not changes:
-            return catalog
+        if changes:
+            self._write(changes)
+        return dataclasses.replace(catalog, attachment_space=self._space, attachments=self._places)
+
+    def _write(self, changes: Mapping[str, bytes | None]) -> None:
         self._open(self._space or self._engine.create_space())
         assert self._table
         places = {name: place for name, place in self._places.items() if name not in changes}
@@ -111,11 +114,12 @@ class Attachments(Mapping[str, bytes]):
             if rest:
                 padded = rest.ljust(PIECE.itemsize, b"\0")
                 self._table.assign(ids[whole:], np.frombuffer(padded, PIECE))
-        if replaced := [_ids(*self._places[name]) for name in changes if name in self._places]:
+        replaced = [_ids(*self._places[name]) for name in changes if name in self._places]
+        values = {k: v for k, v in self._values.items() if k not in changes} | written
+        self._places, self._values = places, values
+        # Last, so that an interruption can only leave pieces over.
+        if replaced:
             self._table.delete(np.concatenate(replaced))
-        self._places = places
-        self._values = {k: v for k, v in self._values.items() if k not in changes} | written
-        return dataclasses.replace(catalog, attachment_space=self._space, attachments=places)
 
     def of_version(self, version: int, catalog: Catalog) -> dict[str, bytes]:
         """All those of a kept version."""

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from embervault.ffi.stores import WINDOW_MAX, Engine
@@ -46,6 +47,7 @@ class Checkpointer:
     ) -> None:
         self.provider: AttachmentProvider | None = None
         self.blocked_seconds = 0.0
+        self.is_torn = False  # an interruption has left records and catalog in different states
         self._store, self._schedule, self._autocommit = store, schedule, autocommit
         self._window = min(check_integer("window", window), WINDOW_MAX)
         self._names_in_flight: dict[str, int] = {}
@@ -103,6 +105,8 @@ class Checkpointer:
 
     def _commit(self, name: str | None, changes: Changes, *, between_steps: bool) -> Checkpoint:
         store, engine, began = self._store, self._store._engine, time.perf_counter()
+        if self.is_torn:
+            raise StorageError(f"going back was interrupted: revert again, or reopen {store.path}")
         self._wait_until(max(self._window - 1, 0))
         store._catalog = store._attachments.store(store._catalog, changes)
         writes = engine.state().writes
@@ -184,8 +188,7 @@ class Checkpointer:
         self._wait_until(0)
         number = 0 if version == 0 else store._stored(version).number
         catalog = store._catalog_at(number) if number else Catalog()
-        store._engine.revert(number)
-        store._show(catalog)
+        store._go_back(partial(store._engine.revert, number), catalog)
         self._commit(None, store._attachments.changes(given), between_steps=False).wait()
 
     def finish(self, *, failed: bool) -> None:
@@ -196,11 +199,15 @@ class Checkpointer:
             return
         store._engine.advise(page_cache=True)  # whoever opens the store next reads these rows
         if self._autocommit:
-            is_half = self._pauses or commits.is_half_a_step(
-                pushed=store.mid_step,
-                step=store.step,
-                has_provider=bool(self.provider),
-                failed=failed,
+            is_half = (
+                self._pauses
+                or self.is_torn
+                or commits.is_half_a_step(
+                    pushed=store.mid_step,
+                    step=store.step,
+                    has_provider=bool(self.provider),
+                    failed=failed,
+                )
             )
             if is_half or not self.commit_if_whole(only_changes=True):
                 self._wait_until(0)

@@ -32,7 +32,9 @@ class Schedule:
     def is_due(self, step: int, has_room: Callable[[], bool] = lambda: True) -> bool:
         """Whether a store at `step` should start a checkpoint. The timer's waits for `has_room`."""
         return (self._steps is not None and step - self._step >= self._steps) or (
-            self.seconds is not None and time.monotonic() - self._time >= self.seconds and has_room()
+            self.seconds is not None
+            and time.monotonic() - self._time >= self.seconds
+            and has_room()
         )
 
 

@@ -5,9 +5,11 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
@@ -153,6 +155,17 @@ class Store(StoreLike):
         if not self.readonly:
             self._engine.set_clock(catalog.step, catalog.day)
 
+    def _go_back(self, move_records: Callable[[], None], catalog: Catalog) -> None:
+        """Return records and catalog to one earlier state, or else commit neither."""
+        self._checkpointer.is_torn = True
+        try:
+            move_records()
+        except (StorageError, ValueError, MemoryError):
+            self._checkpointer.is_torn = False  # nothing moved, or the engine now refuses all
+            raise
+        self._show(catalog)
+        self._checkpointer.is_torn = False
+
     def _set_tables(self, entries: Mapping[str, TableEntry]) -> None:
         tables = {}
         for name, entry in entries.items():
@@ -172,8 +185,16 @@ class Store(StoreLike):
         self._catalog = dataclasses.replace(self._catalog, tables=entries)
 
     def _set_clock(self, step: int, day: int, *, ends_step: bool = False) -> None:
-        self._engine.set_clock(step, day, ends_step=ends_step)
-        self._catalog = dataclasses.replace(self._catalog, step=step, day=day)
+        # In this order, an interruption leaves the store in mid-step, which is never committed.
+        before, self._catalog = (
+            self._catalog,
+            dataclasses.replace(self._catalog, step=step, day=day),
+        )
+        try:
+            self._engine.set_clock(step, day, ends_step=ends_step)
+        except StorageError:
+            self._catalog = before
+            raise
 
     def _scan(
         self, entry: TableEntry, version: int = 0, unless: int = 0, *, candidates: bool
@@ -231,7 +252,7 @@ class Store(StoreLike):
     def tables(self) -> Mapping[str, Table]:
         if self._closed:
             self._engine.state()  # says why
-        return dict(self._tables)
+        return MappingProxyType(self._tables)  # a change replaces the dictionary
 
     @property
     def attachments(self) -> Mapping[str, bytes]:
@@ -273,17 +294,17 @@ class Store(StoreLike):
     @contextlib.contextmanager
     def atomic(self) -> Iterator[None]:
         with self._lock, self._checkpointer.paused():
-            catalog = self._catalog
-            self._engine.begin_savepoint()
+            catalog, depth = self._catalog, self._engine.state().savepoints
             try:
+                self._engine.begin_savepoint()
                 yield
+                self._engine.end_savepoint(undo=False)
             except BaseException:
                 # If undoing fails, the store refuses every later call, and says why.
                 with contextlib.suppress(StorageError, MemoryError):
-                    self._engine.end_savepoint(undo=True)
-                    self._show(catalog)
+                    if self._engine.state().savepoints > depth:
+                        self._go_back(partial(self._engine.end_savepoint, undo=True), catalog)
                 raise
-            self._engine.end_savepoint(undo=False)
 
     def end_step(self) -> None:
         with self._lock:

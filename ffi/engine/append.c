@@ -109,7 +109,8 @@ static uint32_t rows_that_fit(const ev_chunk *chunk, uint32_t record_bytes)
     uint64_t row_bytes = record_bytes + COLUMN_BYTES_MAX;
     if (chunk->bytes + EV_PAGE_BYTES > capacity) return 0;
     if (!chunk->bytes && capacity < BLOCK_OVERHEAD_BYTES + row_bytes) return 1;
-    return (uint32_t)EV_MIN((capacity - chunk->bytes - BLOCK_OVERHEAD_BYTES) / row_bytes, EV_BLOCK_ROWS_MAX);
+    return (uint32_t)EV_MIN((capacity - chunk->bytes - BLOCK_OVERHEAD_BYTES) / row_bytes,
+                            EV_BLOCK_ROWS_MAX);
 }
 
 static ev_status open_block(ev_log *log, uint32_t space, uint32_t record_bytes)

@@ -21,8 +21,10 @@ static bool has_sound_signs(const ev_layout *layout, const uint8_t *record)
     bool is_double = layout->dtype == EV_FLOAT64, sound = true;
     for (const ev_slot *s = layout->slots; s < layout->slots + layout->slot_count; s++) {
         size_t count = s->is_signed ? 0 : s->values;
-        if (is_double) for (size_t i = 0; i < count; i++) sound &= ((const double *)slot)[i] >= 0;
-        else for (size_t i = 0; i < count; i++) sound &= ((const float *)slot)[i] >= 0;
+        if (is_double)
+            for (size_t i = 0; i < count; i++) sound &= ((const double *)slot)[i] >= 0;
+        else
+            for (size_t i = 0; i < count; i++) sound &= ((const float *)slot)[i] >= 0;
         slot += s->values * (is_double ? 8u : 4u);
     }
     const ev_counters *counters = (const ev_counters *)slot;
@@ -42,11 +44,15 @@ static ev_status check_values(const ev_change *change, ev_part *part)
         double largest = whole ? ev_record_largest(layout, value, INFINITY)
                                : ev_kernels_of(layout)->largest(value, layout->dim);
         if (whole ? isinf(largest) : largest > ev_weight_max(layout->dtype))
-            return ev_fail(EV_INVALID, "the row of id %" PRId64 " holds NaN, infinity or a value "
-                                       "too large for its dtype", part->groups.ids[group]);
+            return ev_fail(EV_INVALID,
+                           "the row of id %" PRId64 " holds NaN, infinity or a value "
+                           "too large for its dtype",
+                           part->groups.ids[group]);
         if (whole && !has_sound_signs(layout, value))
-            return ev_fail(EV_INVALID, "the record of id %" PRId64 " holds a negative accumulator, "
-                                       "or a bad show or click", part->groups.ids[group]);
+            return ev_fail(EV_INVALID,
+                           "the record of id %" PRId64 " holds a negative accumulator, "
+                           "or a bad show or click",
+                           part->groups.ids[group]);
         part->largest = EV_MAX(part->largest, largest);
     }
     return EV_OK;
@@ -76,7 +82,8 @@ static ev_status assign(ev_table *table, const ev_batch *batch, const void *valu
         .change = {table, batch, whole ? EV_SET_RECORDS : EV_SET_WEIGHTS, check_only, check_values,
                    .apply = store_values},
         .values = values,
-        .value_bytes = whole ? layout->record_bytes : layout->dim * ev_kernels_of(layout)->real_bytes,
+        .value_bytes =
+            whole ? layout->record_bytes : layout->dim * ev_kernels_of(layout)->real_bytes,
     };
     return ev_change_run(&assignment.change);
 }
@@ -93,7 +100,8 @@ static ev_status write_out_frozen(ev_cache *cache, const ev_space *space, const 
 {
     for (int64_t i = 0; space && cache->is_checkpointing && i < batch->count; i++) {
         const uint64_t *place = ev_index_entry(&space->index, batch->ids[i]);
-        if (place && *place & EV_CACHED && ev_cache_is_frozen(cache, *ev_cache_state(cache, *place)))
+        if (place && *place & EV_CACHED &&
+            ev_cache_is_frozen(cache, *ev_cache_state(cache, *place)))
             EV_TRY(ev_cache_write_out(cache, *place));
     }
     return EV_OK;

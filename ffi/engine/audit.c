@@ -3,6 +3,8 @@
 
 #include "store.h"
 
+#define RUN_BYTES 8192u
+
 typedef struct {
     ev_store *store;
     const ev_segment *segment;
@@ -19,11 +21,38 @@ static ev_status note(audit *audit, ev_finding_kind kind, const ev_block *block,
     ev_status status = EV_RESERVE(*findings, 1);
     if (status == EV_OK)
         EV_APPEND(*findings) = (ev_finding){
-            kind, block->segment->number, block->offset, block->space, ev_block_born(block, row),
-            ev_fates_died(&block->fates, row), ev_block_id(block, row),
+            kind,
+            block->segment->number,
+            block->offset,
+            block->space,
+            ev_block_born(block, row),
+            ev_fates_died(&block->fates, row),
+            ev_block_id(block, row),
         };
     pthread_mutex_unlock(&audit->mutex);
     return status;
+}
+
+static ev_status audit_rows(audit *audit, const ev_block *block, const ev_layout *layout,
+                            uint32_t first, uint32_t end)
+{
+    /* Records that are all reals are judged together, which also brings them in at full speed. */
+    if (layout && !ev_is_narrow(layout) && !layout->has_counters) {
+        const ev_kernels *kernels = ev_kernels_of(layout);
+        size_t reals = (size_t)(end - first) * block->record_bytes / kernels->real_bytes;
+        if (kernels->largest(ev_block_record(block, first), reals) <= audit->weight_max)
+            layout = NULL;
+    }
+    for (uint32_t row = first; row < end; row++) {
+        const uint8_t *record = ev_block_record(block, row);
+        ev_prefetch_bytes(record + RUN_BYTES, block->record_bytes);
+        if (!ev_block_intact(block, row, ev_block_id(block, row)))
+            EV_TRY(note(audit, EV_DAMAGED_RECORD, block, row));
+        else if (layout && ev_fates_died(&block->fates, row) != EV_GARBAGE &&
+                 isinf(ev_record_largest(layout, record, audit->weight_max)))
+            EV_TRY(note(audit, EV_ODD_VALUE, block, row));
+    }
+    return EV_OK;
 }
 
 static ev_status audit_block(void *context, size_t index)
@@ -38,15 +67,9 @@ static ev_status audit_block(void *context, size_t index)
     size_t bytes = (size_t)block->count * block->record_bytes;
     if (!ev_is_resident(block->records + bytes / 2)) ev_start_reading(block->records, bytes);
     ev_finish_reading(block->records, bytes);
-    for (uint32_t row = 0; row < block->count; row++) {
-        const uint8_t *record = ev_block_record(block, row);
-        ev_prefetch_bytes(record + 2048, block->record_bytes);
-        if (!ev_block_intact(block, row, ev_block_id(block, row)))
-            EV_TRY(note(audit, EV_DAMAGED_RECORD, block, row));
-        else if (layout && ev_fates_died(&block->fates, row) != EV_GARBAGE &&
-                 isinf(ev_record_largest(layout, record, audit->weight_max)))
-            EV_TRY(note(audit, EV_ODD_VALUE, block, row));
-    }
+    uint32_t run = RUN_BYTES / block->record_bytes + 1;
+    for (uint32_t row = 0; row < block->count; row += run)
+        EV_TRY(audit_rows(audit, block, layout, row, EV_MIN(row + run, block->count)));
     return EV_OK;
 }
 
@@ -77,7 +100,8 @@ static ev_status compare_counts(const ev_store *store, uint64_t number, bool *ag
         rows[at] += ev_block_select(block, version->epoch, 0, selected);
     }
     *agree = rows[version->tally_count] == 0;
-    for (size_t at = 0; at < version->tally_count; at++) *agree &= rows[at] == version->tallies[at].rows;
+    for (size_t at = 0; at < version->tally_count; at++)
+        *agree &= rows[at] == version->tallies[at].rows;
     free(rows);
     return EV_OK;
 }

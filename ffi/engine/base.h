@@ -57,14 +57,14 @@ ev_status ev_failure_raise(const ev_failure *failure);
         size_t count, capacity; \
     }
 /* Make room for `more` items past `count`. */
-#define EV_RESERVE(vector, more)                                                      \
-    ((vector).count + (more) <= (vector).capacity                                     \
-         ? EV_OK                                                                      \
-         : ev_grow(&(vector).items, &(vector).capacity, (vector).count + (more),      \
+#define EV_RESERVE(vector, more)                                                 \
+    ((vector).count + (more) <= (vector).capacity                                \
+         ? EV_OK                                                                 \
+         : ev_grow(&(vector).items, &(vector).capacity, (vector).count + (more), \
                    sizeof *(vector).items))
 #define EV_APPEND(vector) (vector).items[(vector).count++]
-#define EV_REMOVE(vector, at)                                    \
-    memmove((vector).items + (at), (vector).items + (at) + 1,    \
+#define EV_REMOVE(vector, at)                                 \
+    memmove((vector).items + (at), (vector).items + (at) + 1, \
             (--(vector).count - (at)) * sizeof *(vector).items)
 #define EV_RELEASE(vector) (free((vector).items), memset(&(vector), 0, sizeof(vector)))
 ev_status ev_grow(void *items, size_t *capacity, size_t count, size_t item_bytes);

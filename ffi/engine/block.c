@@ -43,7 +43,8 @@ size_t ev_block_select(const ev_block *block, uint64_t epoch, uint64_t unless, u
 {
     if (!ev_block_may_differ(block, epoch, unless)) return 0;
     /* If both epochs lie outside the block's births, a record's code decides. */
-    bool by_code = block->epoch_max <= epoch && (unless < block->epoch_min || block->epoch_max <= unless);
+    bool by_code =
+        block->epoch_max <= epoch && (unless < block->epoch_min || block->epoch_max <= unless);
     const ev_fates *fates = &block->fates;
     bool wanted[fates->grave_count + 2];
     for (uint32_t code = 0; code < fates->grave_count + 2; code++) {
@@ -130,8 +131,7 @@ void ev_block_write_header(const ev_block *block, uint64_t stamp, uint8_t *start
     memcpy(start, &header, sizeof header);
 }
 
-bool ev_block_read_header(ev_block *block, uint64_t stamp, const uint8_t *start,
-                          uint64_t available)
+bool ev_block_read_header(ev_block *block, uint64_t stamp, const uint8_t *start, uint64_t available)
 {
     header header;
     if (available < sizeof header) return false;

@@ -20,7 +20,8 @@ static ev_status add_slab(ev_cache *cache, ev_space *space)
     uint32_t number = cache->spare_slabs.items[--cache->spare_slabs.count];
     int64_t *ids = (int64_t *)(records + ev_round_up((size_t)capacity * space->stride, 8));
     cache->fronts.items[number] = (ev_slab_front){records, states, 0};
-    cache->slabs.items[number] = (ev_slab){space, ids, (uint64_t *)ids + capacity, .capacity = capacity};
+    cache->slabs.items[number] =
+        (ev_slab){space, ids, (uint64_t *)ids + capacity, .capacity = capacity};
     EV_APPEND(space->open_slabs) = number;
     space->slabs++;
     space->free_slots += capacity;
@@ -74,9 +75,11 @@ ev_status ev_cache_write_out(ev_cache *cache, uint64_t place)
     int64_t id = slab->ids[ev_place_slot(place)];
     if (*address) ev_log_retire(log, *address, epoch);
     /* A row that stays cached and keeps changing will be replaced before anyone reads it. */
-    if (cache->page_caching == EV_CACHE_AS_FITS) log->chunk->rarely_read &= *address && !cache->has_evicted;
+    if (cache->page_caching == EV_CACHE_AS_FITS)
+        log->chunk->rarely_read &= *address && !cache->has_evicted;
     else log->chunk->rarely_read &= cache->page_caching == EV_CACHE_NEVER;
-    *address = ev_log_append(log, id, epoch, record, ev_crc_record(id, record, space->record_bytes));
+    *address =
+        ev_log_append(log, id, epoch, record, ev_crc_record(id, record, space->record_bytes));
     *state &= (uint8_t)~EV_TAG;
     return EV_OK;
 }
@@ -147,7 +150,8 @@ void ev_cache_drop_space(ev_cache *cache, ev_space *space)
 
 void ev_cache_free(ev_cache *cache)
 {
-    for (size_t slab = 0; slab < cache->fronts.count; slab++) free(cache->fronts.items[slab].states);
+    for (size_t slab = 0; slab < cache->fronts.count; slab++)
+        free(cache->fronts.items[slab].states);
     EV_RELEASE(cache->fronts);
     EV_RELEASE(cache->slabs);
     EV_RELEASE(cache->spare_slabs);

@@ -27,8 +27,8 @@ typedef struct {
     uint64_t rows, pushes;
     double largest;
     ev_index index;
-    bool is_indexed; /* The index is built at first use. */
-    uint32_t tables; /* That point here. */
+    bool is_indexed;                /* The index is built at first use. */
+    uint32_t tables;                /* That point here. */
     EV_VECTOR(uint32_t) open_slabs; /* Those with free slots. Has room for all the space's slabs. */
     uint64_t slabs, free_slots, cached_rows;
     _Atomic uint64_t hits, misses;
@@ -57,7 +57,7 @@ typedef struct {
     uint64_t bytes_max, bytes, taken_bytes; /* The last, since the cache was last trimmed. */
     uint32_t tag;
     uint64_t epochs[EV_TAG + 1]; /* Of each tag. */
-    bool is_checkpointing; /* If not, no row is frozen. */
+    bool is_checkpointing;       /* If not, no row is frozen. */
     bool has_evicted;
     ev_page_caching page_caching;
     struct {

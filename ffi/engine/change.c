@@ -31,7 +31,8 @@ static ev_status find(const ev_cache *cache, ev_working_set *set, ev_space *spac
     }
     for (size_t i = 0; cache->is_checkpointing && i < count; i++) {
         set->frozen[frozen] = (uint32_t)i;
-        frozen += set->places[i] && ev_cache_is_frozen(cache, *ev_cache_state(cache, set->places[i]));
+        frozen +=
+            set->places[i] && ev_cache_is_frozen(cache, *ev_cache_state(cache, set->places[i]));
     }
     set->absent_count = absent;
     set->frozen_count = frozen;
@@ -129,7 +130,8 @@ static void publish(ev_cache *cache, ev_working_set *set, bool changed)
     for (size_t i = 0, count = changed ? set->count : 0; i < count; i++) {
         uint64_t ahead = places[EV_MIN(i + 32, count - 1)];
         if (ahead) __builtin_prefetch(ev_cache_state(cache, ahead), 1);
-        if (places[i]) ev_cache_dirty(cache, places[i], ev_heated(*ev_cache_state(cache, places[i])));
+        if (places[i])
+            ev_cache_dirty(cache, places[i], ev_heated(*ev_cache_state(cache, places[i])));
     }
     for (size_t k = 0; k < set->absent_count; k++) /* They enter cold. */
         *ev_cache_state(cache, places[set->absent[k]]) &= (uint8_t)~EV_HEAT;
@@ -283,7 +285,8 @@ ev_status ev_change_run(ev_change *change)
                 ev_cache_erase(&store->cache, table->candidates, part->candidates.ids[c]);
     }
     store->state.writes += change->kind != EV_LOAD_ONLY;
-    /* The change is made. A device that fails here fails the next call; memory may be back by then. */
+    /* The change is made. A device that fails here fails the next call; memory may be back by then.
+     */
     if (ev_cache_trim(&store->cache) == EV_OK) ev_log_settle_if_due(&store->log);
     return EV_OK;
 }

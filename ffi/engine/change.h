@@ -19,9 +19,9 @@ typedef struct {
     ev_space *space;
     const int64_t *ids;
     size_t count;
-    uint64_t *places;    /* In the cache; 0 for an id that is left out. */
-    uint8_t **records;   /* NULL for the same. */
-    uint64_t *addresses; /* Of absent ids: where they are in the log, or 0 if they are new. */
+    uint64_t *places;          /* In the cache; 0 for an id that is left out. */
+    uint8_t **records;         /* NULL for the same. */
+    uint64_t *addresses;       /* Of absent ids: where they are in the log, or 0 if they are new. */
     uint32_t *absent, *frozen; /* Positions in `ids`. */
     size_t absent_count, frozen_count;
     size_t reserved, inserted; /* How far along `absent` steps 2 and 4 came. */

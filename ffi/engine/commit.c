@@ -27,7 +27,8 @@ static ev_status checkpoint(ev_store *store, const char *name, const char *catal
         return ev_fail(EV_REFUSED, "too many checkpoints are in flight");
     EV_TRY(EV_RESERVE(store->checkpoints, 1));
 
-    ev_cut cut = {.number = store->state.version + 1, .started = ev_nanoseconds(), .tag = cache->tag};
+    ev_cut cut = {
+        .number = store->state.version + 1, .started = ev_nanoseconds(), .tag = cache->tag};
     cut.name = strdup(name);
     cut.catalog = strdup(catalog);
     ev_status status = cut.name && cut.catalog ? ev_cut_begin(store, &cut) : ev_out_of_memory();
@@ -65,7 +66,8 @@ ev_status ev_wait(ev_store *store, uint64_t version, bool block, bool *durable)
     ev_status status = *durable ? EV_OK : store->log.failure.status;
     if (status != EV_OK) {
         store->failure_was_reported = true;
-        status = ev_fail(EV_IO, "checkpoint %" PRIu64 " failed: %s", version, store->log.failure.message);
+        status = ev_fail(EV_IO, "checkpoint %" PRIu64 " failed: %s", version,
+                         store->log.failure.message);
     }
     ev_lock_give(&store->lock);
     return status;
@@ -88,12 +90,13 @@ static size_t choose_versions(const ev_store *store, const ev_cut *cut, const ev
                               bool moved, ev_version *versions)
 {
     const ev_log *log = &store->log;
-    const ev_segment *tail = log->segments.count ? log->segments.items[log->segments.count - 1] : NULL;
+    const ev_segment *tail =
+        log->segments.count ? log->segments.items[log->segments.count - 1] : NULL;
     size_t count = store->head.version_count, kept = 0;
     memcpy(versions, store->head.versions, count * sizeof *versions);
     if (cut)
-        versions[count++] = (ev_version){cut->number, cut->epoch, .name = cut->name, cut->catalog,
-                                         cut->tallies.items, cut->tallies.count};
+        versions[count++] = (ev_version){cut->number,  cut->epoch,         .name = cut->name,
+                                         cut->catalog, cut->tallies.items, cut->tallies.count};
     for (size_t i = 0; i < count; i++) {
         ev_version version = versions[i];
         if (errand && version.number == errand->version) version.name = errand->name;
@@ -103,7 +106,8 @@ static size_t choose_versions(const ev_store *store, const ev_cut *cut, const ev
         }
         /* Only a new version or a release lets an old one go. */
         bool may_go = cut || (errand && version.number == errand->version);
-        if (version.name[0] || count - i <= store->options.keep || !may_go) versions[kept++] = version;
+        if (version.name[0] || count - i <= store->options.keep || !may_go)
+            versions[kept++] = version;
     }
     return kept;
 }

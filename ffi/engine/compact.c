@@ -1,12 +1,18 @@
 /* Compaction: copy what is still needed of a segment to the end of the log, commit a head without
- * the segment, and only then delete it. A copy keeps its epochs, so every version stays as it was. */
+ * the segment, and only then delete it. A copy keeps its epochs, so every version stays as it was.
+ */
 #include "store.h"
 
 #define SLACK_BYTES ((uint64_t)1 << 20)
-/* Of the log's size to what is needed of it: where compaction starts, and where callers wait. */
-#define DUE_RATIO 1.45
-#define LATE_RATIO 1.7
-#define GARBAGE_SHARE_MIN 0.2
+/* Compaction starts when the log is this many times what is needed of it. The need falls at once
+ * whenever a version goes, so the last of those lows counts too. */
+#define DUE_RATIO_MIN 1.2
+#define DUE_RATIO_MAX 1.45
+#define DUE_RATIO_TO_LOW 1.65
+/* This much above that, callers wait; this much below, a pass stops. */
+#define LATE_MARGIN 0.12
+#define DONE_MARGIN -0.05
+#define GARBAGE_SHARE_MIN 0.15
 #define RUN 256
 
 typedef EV_VECTOR(uint64_t) segment_numbers;
@@ -17,9 +23,13 @@ static bool has_too_many_segments(const ev_log *log, size_t allowed)
     return log->segments.count > allowed + log->disk_bytes / (EV_SEGMENT_BYTES_MAX / 8);
 }
 
-static bool exceeds(const ev_log *log, uint64_t bytes, double ratio, uint64_t slack_bytes)
+static bool exceeds(const ev_store *store, uint64_t bytes, double margin, uint64_t slack_bytes)
 {
-    return (double)bytes > (double)log->needed_bytes * ratio + (double)slack_bytes;
+    double needed = (double)store->log.needed_bytes, due = needed * DUE_RATIO_MAX;
+    if (store->keeper.needed_low)
+        due = EV_MAX(needed * DUE_RATIO_MIN,
+                     EV_MIN(due, (double)store->keeper.needed_low * DUE_RATIO_TO_LOW));
+    return (double)bytes > due + needed * margin + (double)slack_bytes;
 }
 
 static bool may_compact(const ev_store *store)
@@ -31,15 +41,15 @@ static bool may_compact(const ev_store *store)
 bool ev_compaction_is_due(const ev_store *store)
 {
     const ev_log *log = &store->log;
-    return may_compact(store) && (exceeds(log, log->disk_bytes, DUE_RATIO, SLACK_BYTES) ||
-                                  has_too_many_segments(log, 256));
+    return may_compact(store) &&
+           (exceeds(store, log->disk_bytes, 0, SLACK_BYTES) || has_too_many_segments(log, 256));
 }
 
 bool ev_compaction_is_late(const ev_store *store)
 {
     const ev_log *log = &store->log;
-    return may_compact(store) &&
-           exceeds(log, log->disk_bytes + store->keeper.doomed_bytes, LATE_RATIO, 16 * SLACK_BYTES);
+    return may_compact(store) && exceeds(store, log->disk_bytes + store->keeper.doomed_bytes,
+                                         LATE_MARGIN, 16 * SLACK_BYTES);
 }
 
 /* Whether a retirement would still be needed once `segment`, which holds it, is gone. */
@@ -83,7 +93,7 @@ static bool has_garbage(const ev_segment *segment)
 static ev_segment *best_victim(const ev_store *store, uint64_t horizon, bool all)
 {
     const ev_log *log = &store->log;
-    bool is_large = exceeds(log, log->disk_bytes, DUE_RATIO - 0.05, SLACK_BYTES / 2);
+    bool is_large = exceeds(store, log->disk_bytes, DONE_MARGIN, SLACK_BYTES / 2);
     ev_segment *wasteful = NULL, *smallest = NULL;
     double most = GARBAGE_SHARE_MIN;
     for (size_t i = 0; i < ev_log_seek(log, horizon); i++) {
@@ -143,7 +153,8 @@ static ev_status move_records(ev_store *store, ev_block *block, uint32_t start)
     }
     if (is_indexed) ev_index_entries(&space->index, ids, count, entries);
     for (uint32_t i = 0; i < count; i++) {
-        ev_prefetch_bytes(ev_block_record(block, rows[EV_MIN(i + 8, count - 1)]), block->record_bytes);
+        ev_prefetch_bytes(ev_block_record(block, rows[EV_MIN(i + 8, count - 1)]),
+                          block->record_bytes);
         uint32_t row = rows[i];
         uint64_t died = ev_fates_died(&block->fates, row), unindexed = ev_address(block, row);
         EV_TRY(died == EV_LIVE ? move_live(store, is_indexed ? entries[i] : &unindexed, block, row)
@@ -181,7 +192,8 @@ static ev_status move_block(ev_store *store, ev_block *block, uint64_t *turn)
     bool retires = block->space == EV_RETIREMENTS;
     if (!retires && !block->needed) return EV_OK;
     EV_TRY(page_in(store, block, turn));
-    /* A record's fate must be up to date when it moves, and callers retire records between turns. */
+    /* A record's fate must be up to date when it moves, and callers retire records between turns.
+     */
     for (uint64_t start = 0, settled_in = 0; start < block->count; start += RUN) {
         if (settled_in != *turn && !retires) EV_TRY(ev_log_settle(log));
         settled_in = *turn;
@@ -235,7 +247,8 @@ static ev_status empty_victims(ev_store *store, bool all, uint64_t *turn, segmen
     }
     /* A pass is short enough that checkpoints do not wait long, nor dead files pile up. */
     uint64_t horizon = log->next_segment;
-    uint64_t end = store->keeper.compacted_bytes + EV_MIN(log->disk_bytes / 32, EV_SEGMENT_BYTES_MAX);
+    uint64_t end =
+        store->keeper.compacted_bytes + EV_MIN(log->disk_bytes / 32, EV_SEGMENT_BYTES_MAX);
     while (all || store->keeper.compacted_bytes <= end) {
         ev_segment *victim;
         EV_TRY(EV_RESERVE(*doomed, 1));
@@ -275,7 +288,11 @@ ev_status ev_compaction_pass(ev_store *store, bool all, uint64_t *turn)
     size_t segments = log->segments.count;
     store->keeper.pass++;
     ev_status status = empty_victims(store, all, turn, &doomed);
-    if (status == EV_OK && all) EV_APPEND(doomed) = EV_SPARE_SPACE;
+    /* A log that is still too large has no use for spare space. */
+    if (status == EV_OK &&
+        (all || exceeds(store, log->disk_bytes, LATE_MARGIN, 16 * SLACK_BYTES)) &&
+        (status = EV_RESERVE(doomed, 1)) == EV_OK)
+        EV_APPEND(doomed) = EV_SPARE_SPACE;
     if (status == EV_OK && doomed.count) status = delete_victims(store, &doomed, turn);
     free(doomed.items);
     /* If that gained nothing, neither will another try before more is written. */

@@ -31,8 +31,9 @@ typedef struct {
     bool readonly;
     /* These three are the appending thread's. */
     bool refuses_direct;
-    uint64_t reused_segment, reused_bytes; /* The last one, if it was a spare, and its true length. */
-    pthread_mutex_t mutex;                 /* For the rest. */
+    uint64_t reused_segment,
+        reused_bytes;      /* The last one, if it was a spare, and its true length. */
+    pthread_mutex_t mutex; /* For the rest. */
     EV_VECTOR(mapping) mappings, spares;
     EV_VECTOR(uint64_t) unsynced;
     bool has_new_names;
@@ -48,7 +49,8 @@ static void delete_spare(const file_device *device, mapping spare)
 {
     ev_path path;
     munmap(spare.start, EV_SEGMENT_BYTES_MAX);
-    unlink(spare_path(path, device, spare.segment)); /* If this fails, the next writer deletes it. */
+    unlink(
+        spare_path(path, device, spare.segment)); /* If this fails, the next writer deletes it. */
 }
 
 /* Cut off what the last segment did not overwrite. To a reader it is only a torn tail. */
@@ -56,7 +58,8 @@ static void finish_reuse(file_device *device)
 {
     ev_path path;
     if (device->reused_segment &&
-        truncate(ev_segment_path(path, device->folder, device->reused_segment), (off_t)device->reused_bytes)) {
+        truncate(ev_segment_path(path, device->folder, device->reused_segment),
+                 (off_t)device->reused_bytes)) {
         /* It is compacted away already, or the next writer will cut it. */
     }
     device->reused_segment = 0;
@@ -96,7 +99,8 @@ static ev_status append(void *context, uint64_t segment, uint64_t offset, const 
     ev_path path;
     ev_segment_path(path, device->folder, segment);
     if (offset == 0) finish_reuse(device);
-    if (offset == 0 && (!rarely_read || device->backend == EV_PMEM)) reuse_spare(device, segment, path);
+    if (offset == 0 && (!rarely_read || device->backend == EV_PMEM))
+        reuse_spare(device, segment, path);
     device->reused_bytes = offset + bytes;
     EV_TRY(write_bytes(device, path, offset, data, bytes, rarely_read));
     pthread_mutex_lock(&device->mutex);
@@ -227,7 +231,8 @@ static ev_status remove_segment(void *context, uint64_t segment)
                     make_spare(device, segment);
     if (is_spare) EV_APPEND(device->spares) = dead;
     pthread_mutex_unlock(&device->mutex);
-    while (take_excess_spare(device, segment == EV_SPARE_SPACE, &excess)) delete_spare(device, excess);
+    while (take_excess_spare(device, segment == EV_SPARE_SPACE, &excess))
+        delete_spare(device, excess);
     if (is_spare) return EV_OK;
 
     ev_path path;

@@ -87,7 +87,8 @@ typedef struct {
     uint64_t version; /* Restored, or last started. */
     uint64_t version_durable;
     uint64_t writes; /* Calls that changed a table. */
-    bool pushed;     /* Since `ev_set_clock` last ended a step. */
+    uint64_t savepoints;
+    bool pushed; /* Since `ev_set_clock` last ended a step. */
 } ev_state;
 
 typedef struct {

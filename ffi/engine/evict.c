@@ -1,8 +1,8 @@
 /* Eviction: a CLOCK whose hand moves a slab at a time.
  *
  * A row enters cold, and each later use heats it. The hand evicts cold rows, and cools the others
- * only while hot rows fill over three quarters of the cache. A scan brings in nothing but cold rows,
- * so it evicts only its own. */
+ * only while hot rows fill over three quarters of the cache. A scan brings in nothing but cold
+ * rows, so it evicts only its own. */
 #include "cache.h"
 
 /* Evicting a little more than needed makes for full blocks. */
@@ -67,7 +67,8 @@ static ev_status vacate(ev_cache *cache, size_t number)
         if (!state) continue;
         assert(space->open_slabs.count);
         ev_cache_take(cache, space, &to);
-        memcpy(ev_cache_record(cache, space, to), ev_cache_record(cache, space, from), space->stride);
+        memcpy(ev_cache_record(cache, space, to), ev_cache_record(cache, space, from),
+               space->stride);
         *ev_cache_id(cache, to) = slab->ids[slot];
         *ev_cache_address(cache, to) = slab->addresses[slot];
         *ev_cache_state(cache, to) = state;

@@ -63,7 +63,8 @@ void ev_fates_discard(ev_fates *fates, uint32_t row) { set_code(fates, row, 1); 
 size_t ev_fates_list_held(const ev_fates *fates, uint16_t *rows)
 {
     /* A code is a grave's if it has any bit set but its lowest. */
-    const uint32_t lowest = 0xFFFFu / ((1u << fates->bits) - 1), shift = (uint32_t)__builtin_ctz(fates->bits);
+    const uint32_t lowest = 0xFFFFu / ((1u << fates->bits) - 1),
+                   shift = (uint32_t)__builtin_ctz(fates->bits);
     size_t count = 0;
     for (uint32_t word = 0; word < words_for(fates->capacity, fates->bits); word++)
         for (uint32_t bits = fates->codes[word] & ~lowest; bits;) {

@@ -75,7 +75,8 @@ static ev_status run_task(void *context, size_t task)
     do {
         size_t count = EV_MIN(end - at, EV_MIN(EV_GATHER_RUN, BUFFER_BYTES / row_bytes));
         EV_TRY(gather->resolve(gather, at, count, rows, buffer));
-        for (size_t i = 0; i < EV_MIN(count, ev_rows_ahead(row_bytes)); i++) ev_prefetch_bytes(rows[i], row_bytes);
+        for (size_t i = 0; i < EV_MIN(count, ev_rows_ahead(row_bytes)); i++)
+            ev_prefetch_bytes(rows[i], row_bytes);
         uint8_t *out = gather->out;
         if (batch->offsets) kernels->pool(batch, rows, at, count, &first, last, gather->dim, out);
         else copier_for(out, outputs, row_bytes)(rows, count, out + at * row_bytes, row_bytes);

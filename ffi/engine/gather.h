@@ -1,4 +1,5 @@
-/* Producing a pull's output from rows that lie anywhere: a copy for each id, or a sum for each bag. */
+/* Producing a pull's output from rows that lie anywhere: a copy for each id, or a sum for each bag.
+ */
 #ifndef EV_GATHER_H
 #define EV_GATHER_H
 

@@ -21,8 +21,10 @@ static ev_status check_offsets(const ev_batch *batch)
     bool rising = batch->bags >= 0 && offsets[0] == 0;
     for (int64_t bag = 0; bag < batch->bags; bag++) rising &= offsets[bag] <= offsets[bag + 1];
     if (rising && offsets[batch->bags] == batch->count && batch->combiner <= EV_SQRTN) return EV_OK;
-    return ev_fail(EV_INVALID, "offsets must start at 0, never fall, and end at the number of ids, "
-                               "%" PRId64, batch->count);
+    return ev_fail(EV_INVALID,
+                   "offsets must start at 0, never fall, and end at the number of ids, "
+                   "%" PRId64,
+                   batch->count);
 }
 
 ev_status ev_check_batch(const ev_batch *batch, int64_t vocabulary_size, bool is_double)
@@ -92,7 +94,8 @@ EV_VECTORIZED static void number_groups(ev_groups *groups, const int64_t *batch_
         uint32_t homes[RUN];
         size_t run = EV_MIN(RUN, groups->position_count - at);
         for (size_t i = 0; i < run; i++) run_ids[i] = batch_ids[positions[at + i]];
-        for (size_t i = 0; i < run; i++) homes[i] = (uint32_t)ev_mix((uint64_t)run_ids[i] ^ key) & mask;
+        for (size_t i = 0; i < run; i++)
+            homes[i] = (uint32_t)ev_mix((uint64_t)run_ids[i] ^ key) & mask;
         for (size_t i = 0; i < run; i++) __builtin_prefetch(&table[homes[i]]);
         for (size_t i = 0; i < run; i++) {
             /* The id is entered as a new group in advance, so only a collision takes a branch. */

@@ -66,7 +66,8 @@ static void walk_version(cursor *cursor, ev_version *version)
     text(cursor, &version->name);
     text(cursor, &version->catalog);
     word(cursor, &version->tally_count);
-    const ev_tally *tallies = field(cursor, version->tallies, version->tally_count, sizeof *tallies);
+    const ev_tally *tallies =
+        field(cursor, version->tallies, version->tally_count, sizeof *tallies);
     if (cursor->reading) version->tallies = tallies;
 }
 
@@ -126,7 +127,8 @@ static ev_status decode(ev_head *head, const char *path)
     if (start->format > EV_FORMAT)
         return ev_fail(EV_REFUSED,
                        "%s is of format %" PRIu64 ", and this release reads up to format %d: "
-                       "upgrade EmberVault", path, start->format, EV_FORMAT);
+                       "upgrade EmberVault",
+                       path, start->format, EV_FORMAT);
 
     cursor cursor = {head->encoded, sizeof *start, start->bytes, .reading = true};
     head->encoded_bytes = start->bytes;

@@ -140,7 +140,8 @@ void ev_index_entries(const ev_index *index, const int64_t *ids, size_t count, u
         if (index->count) find_run(index, ids + at, run, places, buckets);
         for (size_t i = 0; i < run; i++) {
             size_t way = 0;
-            for (size_t w = 1; index->count && w < WAYS; w++) way += w * (buckets[i]->places[w] == places[i]);
+            for (size_t w = 1; index->count && w < WAYS; w++)
+                way += w * (buckets[i]->places[w] == places[i]);
             entries[at + i] = index->count && places[i] ? &buckets[i]->places[way] : NULL;
         }
     }

@@ -27,7 +27,8 @@ ev_status ev_turn_begin(ev_store *store, uint64_t *ends)
 ev_status ev_turn_yield_if_over(ev_store *store, uint64_t *ends)
 {
     const ev_writer *writer = &store->log.writer;
-    if (ev_nanoseconds() < *ends && writer->submitted - writer->written < EV_CHUNKS - 1) return EV_OK;
+    if (ev_nanoseconds() < *ends && writer->submitted - writer->written < EV_CHUNKS - 1)
+        return EV_OK;
     ev_lock_give(&store->lock);
     return ev_turn_begin(store, ends);
 }
@@ -64,12 +65,16 @@ static ev_status review(ev_store *store, uint64_t *turn)
     log->unpinned = false;
     store->keeper.stalled_at = 0;
     size_t looked_at = 0;
+    bool freed = false;
     EV_EACH_BLOCK (log, block) {
+        uint32_t needed = block->needed;
         looked_at += ev_log_review(log, block);
+        freed |= block->needed < needed;
         if (looked_at < 4096) continue;
         looked_at = 0;
         EV_TRY(ev_turn_yield_if_over(store, turn));
     }
+    if (freed) store->keeper.needed_low = log->needed_bytes;
     return EV_OK;
 }
 
@@ -77,12 +82,11 @@ static ev_status run_errand(ev_store *store, ev_errand *errand, uint64_t *turn)
 {
     if (errand->version && !ev_head_find(&store->head, errand->version))
         ev_failure_keep(&errand->failure, ev_head_lacks(store->path, errand->version));
-    else if (errand->version)
-        EV_TRY(ev_commit(store, NULL, errand, false));
+    else if (errand->version) EV_TRY(ev_commit(store, NULL, errand, false));
     else if (store->scans)
-        ev_failure_keep(&errand->failure, ev_fail(EV_REFUSED, "a scan is open: finish or close it first"));
-    else
-        EV_TRY(ev_compaction_pass(store, true, turn));
+        ev_failure_keep(&errand->failure,
+                        ev_fail(EV_REFUSED, "a scan is open: finish or close it first"));
+    else EV_TRY(ev_compaction_pass(store, true, turn));
     store->keeper.errand = NULL;
     return EV_OK;
 }
@@ -158,7 +162,8 @@ static ev_status send_errand(ev_store *store, ev_errand *errand)
     ev_signal_raise(&store->keeper.work);
     while (store->keeper.errand) ev_await_keeper(store, 0);
     EV_TRY(ev_failure_raise(&errand->failure));
-    return store->log.failure.status == EV_OK ? EV_OK : ev_fail(EV_IO, "%s", store->log.failure.message);
+    return store->log.failure.status == EV_OK ? EV_OK
+                                              : ev_fail(EV_IO, "%s", store->log.failure.message);
 }
 
 ev_status ev_name_version(ev_store *store, uint64_t version, const char *name)

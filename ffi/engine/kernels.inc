@@ -10,7 +10,7 @@
 /* Magnitudes order as their bits do, with NaN above infinity, and integers compare faster. */
 EV_INLINE BITS largest_bits(const REAL *values, size_t count, BITS largest)
 {
-    EACH(i, count) {
+    EACH (i, count) {
         BITS bits;
         memcpy(&bits, &values[i], sizeof bits);
         bits &= (BITS)-1 >> 1;
@@ -63,18 +63,22 @@ EV_VECTORIZED static void pool(const ev_batch *batch, const void *const *rows, s
     const size_t ahead = ev_rows_ahead(dim * sizeof(REAL));
     for (size_t at = start, end = start + count; *bag < bag_end; ++*bag) {
         REAL *restrict sum = (REAL *)out + *bag * dim;
-        size_t bag_start = (size_t)batch->offsets[*bag], bag_stop = (size_t)batch->offsets[*bag + 1];
-        if (at == bag_start) EACH(i, dim) sum[i] = 0;
+        size_t bag_start = (size_t)batch->offsets[*bag],
+               bag_stop = (size_t)batch->offsets[*bag + 1];
+        if (at == bag_start)
+            EACH (i, dim) sum[i] = 0;
         for (; at < EV_MIN(end, bag_stop); at++) {
             if (at + ahead < end) ev_prefetch_bytes(rows[at + ahead - start], dim * sizeof(REAL));
             if (ev_is_padding(batch, batch->ids[at])) continue;
             const REAL *row = rows[at - start], weight = weight_at(batch, (int64_t)at);
-            EACH(i, dim) sum[i] += weight * row[i];
+            EACH (i, dim) sum[i] += weight * row[i];
         }
         if (at < bag_stop) return;
         REAL divisor = divisor_of(batch, *bag);
-        if (divisor == 0) EACH(i, dim) sum[i] = 0;
-        else if (divisor != 1) EACH(i, dim) sum[i] /= divisor;
+        if (divisor == 0)
+            EACH (i, dim) sum[i] = 0;
+        else if (divisor != 1)
+            EACH (i, dim) sum[i] /= divisor;
     }
 }
 
@@ -101,20 +105,23 @@ EV_INLINE double sum_rows(ev_groups *groups, const ev_gradients *gradients, bool
         const REAL *gradient = GRADIENT(positions[k]);
         REAL *sum = (REAL *)targets[group_of[k]];
         if (sum == gradient) largest = largest_bits(gradient, dim, largest);
-        else if (scales) EACH(i, dim) sum[i] += scales[positions[k]] * gradient[i];
-        else EACH(i, dim) sum[i] += gradient[i];
+        else if (scales)
+            EACH (i, dim) sum[i] += scales[positions[k]] * gradient[i];
+        else
+            EACH (i, dim) sum[i] += gradient[i];
     }
     for (size_t group = 0; gradients->average && group < groups->count; group++) {
         REAL *sum = (REAL *)targets[group], count = (REAL)groups->counts[group];
-        if (count > 1) EACH(i, dim) sum[i] /= count;
+        if (count > 1)
+            EACH (i, dim) sum[i] /= count;
     }
     return magnitude(largest_bits(sums, (size_t)(next - sums), largest));
 }
 
 /* Give the compiler the commonest widths as constants. */
-#define WITH_DIM(dim, function, ...)                  \
-    ((dim) == 16   ? function(__VA_ARGS__, 16)        \
-     : (dim) == 64 ? function(__VA_ARGS__, 64)        \
+#define WITH_DIM(dim, function, ...)           \
+    ((dim) == 16   ? function(__VA_ARGS__, 16) \
+     : (dim) == 64 ? function(__VA_ARGS__, 64) \
                    : function(__VA_ARGS__, (dim)))
 
 EV_VECTORIZED static double sum(ev_groups *groups, const ev_gradients *gradients,
@@ -131,13 +138,16 @@ EV_VECTORIZED static void initialize(const ev_layout *layout, int64_t id, void *
     const double low = knots[0], range = knots[1] - knots[0];
     const size_t dim = layout->dim;
     uint64_t key = ev_random_key(layout->seed, id);
-    if (layout->knot_count == 2) EACH(i, dim) {
-        weights[i] = (REAL)(low + (int32_t)(ev_random(key, i) >> 40) * intervals * range);
-    } else EACH(i, dim) {
-        double x = (int32_t)(ev_random(key, i) >> 40) * intervals;
-        int32_t k = (int32_t)x;
-        weights[i] = (REAL)(knots[k] + (x - k) * (knots[k + 1] - knots[k]));
-    }
+    if (layout->knot_count == 2)
+        EACH (i, dim) {
+            weights[i] = (REAL)(low + (int32_t)(ev_random(key, i) >> 40) * intervals * range);
+        }
+    else
+        EACH (i, dim) {
+            double x = (int32_t)(ev_random(key, i) >> 40) * intervals;
+            int32_t k = (int32_t)x;
+            weights[i] = (REAL)(knots[k] + (x - k) * (knots[k + 1] - knots[k]));
+        }
     if (ev_is_narrow(layout)) ev_narrow(layout->dtype, (const float *)weights, stored, dim);
 }
 
@@ -164,14 +174,17 @@ EV_INLINE double update_rows(const ev_step *step, const ev_groups *groups, uint8
         if (is_narrow) ev_widen(layout->dtype, record, (float *)(w = copy), dim);
         else if (dry) w = memcpy(copy, w, dim * sizeof *w);
         if (dry) s = memcpy(copy + dim, s, slot_values * sizeof *s);
-        if (r.weight_decay != 0) EACH(i, dim) w[i] -= w[i] * r.weight_decay * r.rate;
+        if (r.weight_decay != 0)
+            EACH (i, dim) w[i] -= w[i] * r.weight_decay * r.rate;
         switch (formula) {
-#define APPLY(name, is_bounded) case NUMBER_##name: name(r, w, s, groups->grads[group], dim); break;
+#define APPLY(name, is_bounded) \
+    case NUMBER_##name: name(r, w, s, groups->grads[group], dim); break;
             FORMULAS(APPLY)
         }
         BITS heaviest = largest_bits(w, dim, 0);
         largest = largest_bits(s, slot_values, EV_MAX(largest, heaviest));
-        if (dry && (isinf(magnitude(largest)) || magnitude(heaviest) > ev_weight_max(layout->dtype))) {
+        if (dry &&
+            (isinf(magnitude(largest)) || magnitude(heaviest) > ev_weight_max(layout->dtype))) {
             *failed = group;
             return INFINITY;
         }
@@ -191,4 +204,5 @@ EV_VECTORIZED static double update(const ev_step *step, const ev_groups *groups,
     return WITH_DIM(step->layout->dim, update_rows, step, groups, records, dry, failed);
 }
 
-const ev_kernels KERNELS = {sizeof(REAL), formulas, largest, scale_bags, pool, sum, initialize, update};
+const ev_kernels KERNELS = {sizeof(REAL), formulas, largest,    scale_bags,
+                            pool,         sum,      initialize, update};

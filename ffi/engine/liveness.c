@@ -79,7 +79,8 @@ ev_status ev_log_settle(ev_log *log)
         ev_block *blocks[EV_BLOCK_RUN];
         for (size_t i = 0; i < count; i++) addresses[i] = log->retirements.items[first + i].address;
         ev_log_blocks(log, addresses, count, blocks);
-        for (size_t i = 0; i < count; i++) prefetch_fate(log, blocks[i], log->retirements.items[first + i]);
+        for (size_t i = 0; i < count; i++)
+            prefetch_fate(log, blocks[i], log->retirements.items[first + i]);
 
         for (; count--; log->retirements.count--) {
             uint64_t epoch = log->retirements.items[first + count].epoch;

@@ -12,7 +12,8 @@ void ev_log_blocks(const ev_log *log, const uint64_t *addresses, size_t count, e
     if (!count) return;
     for (size_t i = 0; i < count; i++) serials[i] = (int64_t)(addresses[i] >> 16);
     ev_index_find(&log->blocks, serials, count, found);
-    for (size_t i = 0; i < count; i++) ev_prefetch_bytes(blocks[i] = (ev_block *)found[i], sizeof **blocks);
+    for (size_t i = 0; i < count; i++)
+        ev_prefetch_bytes(blocks[i] = (ev_block *)found[i], sizeof **blocks);
 }
 
 size_t ev_log_seek(const ev_log *log, uint64_t number)
@@ -54,7 +55,8 @@ ev_status ev_log_add_block(ev_log *log, ev_segment *segment, const ev_block *mod
     *block = *model;
     block->segment = segment;
     ev_status status = ev_fates_init(&block->fates, capacity);
-    if (status == EV_OK) status = ev_index_set(&log->blocks, (int64_t)block->serial, (uintptr_t)block);
+    if (status == EV_OK)
+        status = ev_index_set(&log->blocks, (int64_t)block->serial, (uintptr_t)block);
     if (status != EV_OK) {
         ev_fates_free(&block->fates);
         free(block);

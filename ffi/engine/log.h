@@ -86,9 +86,9 @@ const char *ev_log_file(const ev_log *log, uint64_t segment);
 void ev_log_free(ev_log *log);
 
 /* Visit every block. The body may append to the log, and `continue`, but not `break`. */
-#define EV_EACH_BLOCK(log, block)                                                   \
-    for (size_t s_ = 0; s_ < (log)->segments.count; s_++)                           \
-        for (size_t b_ = 0; b_ < (log)->segments.items[s_]->blocks.count; b_++)     \
+#define EV_EACH_BLOCK(log, block)                                               \
+    for (size_t s_ = 0; s_ < (log)->segments.count; s_++)                       \
+        for (size_t b_ = 0; b_ < (log)->segments.items[s_]->blocks.count; b_++) \
             for (ev_block *block = (log)->segments.items[s_]->blocks.items[b_]; block; block = NULL)
 
 /* append.c */

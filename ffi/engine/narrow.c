@@ -25,12 +25,15 @@ EV_INLINE float float_of(uint32_t bits)
 
 double ev_weight_max(ev_dtype dtype)
 {
-    const double limits[] = {[EV_FLOAT32] = FLT_MAX, [EV_FLOAT64] = DBL_MAX, [EV_FLOAT16] = 65504,
+    const double limits[] = {[EV_FLOAT32] = FLT_MAX,
+                             [EV_FLOAT64] = DBL_MAX,
+                             [EV_FLOAT16] = 65504,
                              [EV_BFLOAT16] = 0x1.FEp127};
     return limits[dtype];
 }
 
-EV_VECTORIZED void ev_widen(ev_dtype dtype, const void *stored, float *restrict weights, size_t count)
+EV_VECTORIZED void ev_widen(ev_dtype dtype, const void *stored, float *restrict weights,
+                            size_t count)
 {
     const half *halves = stored;
     if (dtype == EV_BFLOAT16) {
@@ -45,7 +48,8 @@ EV_VECTORIZED void ev_widen(ev_dtype dtype, const void *stored, float *restrict 
     }
 }
 
-EV_VECTORIZED void ev_narrow(ev_dtype dtype, const float *restrict weights, void *stored, size_t count)
+EV_VECTORIZED void ev_narrow(ev_dtype dtype, const float *restrict weights, void *stored,
+                             size_t count)
 {
     half *halves = stored;
     if (dtype == EV_BFLOAT16) {
@@ -60,7 +64,8 @@ EV_VECTORIZED void ev_narrow(ev_dtype dtype, const float *restrict weights, void
         uint32_t normal = (size - REBIAS + 0xFFF + (size >> 13 & 1)) >> 13;
         /* Floats from 0.5 to 1 are as far apart as float16's subnormals. */
         uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
-        halves[i] = (uint16_t)((bits & SIGN) >> 16 | (size < FLOAT16_NORMAL_MIN ? subnormal : normal));
+        halves[i] =
+            (uint16_t)((bits & SIGN) >> 16 | (size < FLOAT16_NORMAL_MIN ? subnormal : normal));
     }
 }
 
@@ -94,7 +99,8 @@ double ev_record_largest(const ev_layout *layout, const uint8_t *record, double 
     const ev_kernels *kernels = ev_kernels_of(layout);
     float wide[EV_DIM_MAX];
     if (ev_is_narrow(layout)) ev_widen(layout->dtype, record, wide, layout->dim);
-    double weights = kernels->largest(ev_is_narrow(layout) ? wide : (const void *)record, layout->dim);
+    double weights =
+        kernels->largest(ev_is_narrow(layout) ? wide : (const void *)record, layout->dim);
     double slots = kernels->largest(record + ev_weight_bytes(layout), ev_slot_values(layout));
     return weights > EV_MIN(weight_max, ev_weight_max(layout->dtype)) ? INFINITY
                                                                       : EV_MAX(weights, slots);

@@ -79,24 +79,26 @@ static rule rule_of(const ev_step *step)
     return r;
 }
 
-#define FORMULA(name)                                                         \
-    EV_INLINE void name(const rule r, REAL *restrict w, REAL *restrict s,     \
-                        const REAL *restrict g, size_t dim)
+#define FORMULA(name)                                                                             \
+    EV_INLINE void name(const rule r, REAL *restrict w, REAL *restrict s, const REAL *restrict g, \
+                        size_t dim)
 
 FORMULA(sgd)
 {
     if (!r.has_momentum) {
-        EACH(i, dim) w[i] -= g[i] * r.rate;
+        EACH (i, dim) w[i] -= g[i] * r.rate;
         return;
     }
-    EACH(i, dim) s[i] = s[i] * r.momentum - g[i] * r.rate;
-    if (r.nesterov) EACH(i, dim) w[i] += s[i] * r.momentum - g[i] * r.rate;
-    else EACH(i, dim) w[i] += s[i];
+    EACH (i, dim) s[i] = s[i] * r.momentum - g[i] * r.rate;
+    if (r.nesterov)
+        EACH (i, dim) w[i] += s[i] * r.momentum - g[i] * r.rate;
+    else
+        EACH (i, dim) w[i] += s[i];
 }
 
 FORMULA(adagrad)
 {
-    EACH(i, dim) {
+    EACH (i, dim) {
         s[i] += g[i] * g[i];
         w[i] -= r.rate * g[i] / SQRT(s[i] + r.epsilon);
     }
@@ -108,19 +110,20 @@ FORMULA(rowwise_adagrad)
     enum { LANES = 8 };
     REAL lanes[LANES] = {0}, squares = 0;
     size_t at = 0;
-    for (; at + LANES <= dim; at += LANES) EACH(i, LANES) lanes[i] += g[at + i] * g[at + i];
+    for (; at + LANES <= dim; at += LANES)
+        EACH (i, LANES) lanes[i] += g[at + i] * g[at + i];
     for (; at < dim; at++) squares += g[at] * g[at];
     squares += ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
                ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
     s[0] += squares / (REAL)dim;
     REAL rate = r.rate / SQRT(s[0] + r.epsilon);
-    EACH(i, dim) w[i] -= rate * g[i];
+    EACH (i, dim) w[i] -= rate * g[i];
 }
 
 FORMULA(adadelta)
 {
     REAL *deltas = s + dim;
-    EACH(i, dim) {
+    EACH (i, dim) {
         s[i] = r.rho * s[i] + r.rho_rest * (g[i] * g[i]);
         REAL delta = SQRT(deltas[i] + r.epsilon) * g[i] / SQRT(s[i] + r.epsilon);
         deltas[i] = r.rho * deltas[i] + r.rho_rest * (delta * delta);
@@ -130,7 +133,7 @@ FORMULA(adadelta)
 
 EV_INLINE void track_moments(const rule r, REAL *m, REAL *v, const REAL *g, size_t dim)
 {
-    EACH(i, dim) {
+    EACH (i, dim) {
         m[i] += (g[i] - m[i]) * r.beta_1_rest;
         v[i] += (g[i] * g[i] - v[i]) * r.beta_2_rest;
     }
@@ -141,16 +144,16 @@ FORMULA(adam)
     REAL *v = s + dim;
     track_moments(r, s, v, g, dim);
     if (r.amsgrad) {
-        EACH(i, dim) v[dim + i] = EV_MAX(v[dim + i], v[i]);
+        EACH (i, dim) v[dim + i] = EV_MAX(v[dim + i], v[i]);
         v += dim;
     }
-    EACH(i, dim) w[i] -= s[i] * r.adam_rate / (SQRT(v[i]) + r.epsilon);
+    EACH (i, dim) w[i] -= s[i] * r.adam_rate / (SQRT(v[i]) + r.epsilon);
 }
 
 FORMULA(adamax)
 {
     REAL *norm = s + dim;
-    EACH(i, dim) {
+    EACH (i, dim) {
         s[i] += (g[i] - s[i]) * r.beta_1_rest;
         norm[i] = EV_MAX(r.beta_2 * norm[i], EV_MAX(g[i], -g[i]));
         w[i] -= r.rate * s[i] / (r.bias_1 * (norm[i] + r.epsilon));
@@ -161,7 +164,7 @@ FORMULA(nadam)
 {
     REAL *v = s + dim;
     track_moments(r, s, v, g, dim);
-    EACH(i, dim) {
+    EACH (i, dim) {
         REAL ahead = r.nadam_momentum * s[i] + r.nadam_gradient * g[i];
         w[i] -= ahead * r.rate / (SQRT(v[i] / r.bias_2) + r.epsilon);
     }
@@ -171,30 +174,34 @@ FORMULA(rmsprop)
 {
     REAL *momentum = s + dim, *mean = r.has_momentum ? s + 2 * dim : s + dim;
     REAL moves[EV_DIM_MAX];
-    EACH(i, dim) moves[i] = s[i] = r.rho * s[i] + r.rho_rest * (g[i] * g[i]);
-    if (r.centered) EACH(i, dim) {
-        mean[i] = r.rho * mean[i] + r.rho_rest * g[i];
-        /* Rounding can push a variance of 0 below it. */
-        moves[i] = EV_MAX(s[i] - mean[i] * mean[i], 0);
-    }
-    EACH(i, dim) moves[i] = r.rate * g[i] / SQRT(moves[i] + r.epsilon);
+    EACH (i, dim) moves[i] = s[i] = r.rho * s[i] + r.rho_rest * (g[i] * g[i]);
+    if (r.centered)
+        EACH (i, dim) {
+            mean[i] = r.rho * mean[i] + r.rho_rest * g[i];
+            /* Rounding can push a variance of 0 below it. */
+            moves[i] = EV_MAX(s[i] - mean[i] * mean[i], 0);
+        }
+    EACH (i, dim) moves[i] = r.rate * g[i] / SQRT(moves[i] + r.epsilon);
     if (r.has_momentum)
-        EACH(i, dim) moves[i] = momentum[i] = r.momentum * momentum[i] + moves[i];
-    EACH(i, dim) w[i] -= moves[i];
+        EACH (i, dim) moves[i] = momentum[i] = r.momentum * momentum[i] + moves[i];
+    EACH (i, dim) w[i] -= moves[i];
 }
 
 FORMULA(ftrl)
 {
     if (r.rate == 0) return; /* The formula divides by it. */
     REAL *linear = s + dim, before[EV_DIM_MAX], after[EV_DIM_MAX];
-    if (r.power == 0.5) EACH(i, dim) {
-        before[i] = SQRT(s[i]);
-        after[i] = SQRT(s[i] + g[i] * g[i]);
-    } else EACH(i, dim) {
-        before[i] = (REAL)pow(s[i], r.power);
-        after[i] = (REAL)pow(s[i] + g[i] * g[i], r.power);
-    }
-    EACH(i, dim) {
+    if (r.power == 0.5)
+        EACH (i, dim) {
+            before[i] = SQRT(s[i]);
+            after[i] = SQRT(s[i] + g[i] * g[i]);
+        }
+    else
+        EACH (i, dim) {
+            before[i] = (REAL)pow(s[i], r.power);
+            after[i] = (REAL)pow(s[i] + g[i] * g[i], r.power);
+        }
+    EACH (i, dim) {
         s[i] += g[i] * g[i];
         linear[i] += g[i] + 2 * r.l2_shrinkage * w[i] - (after[i] - before[i]) / r.rate * w[i];
         REAL quadratic = after[i] / r.rate + 2 * r.l2;

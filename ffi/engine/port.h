@@ -31,8 +31,8 @@ typedef struct {
 } ev_batch;
 
 typedef struct {
-    const void *grads;      /* Reals. */
-    double learning_rate;   /* Used if `has_learning_rate`, else the optimizer's own is. */
+    const void *grads;    /* Reals. */
+    double learning_rate; /* Used if `has_learning_rate`, else the optimizer's own is. */
     bool has_learning_rate;
     const float *shows;     /* NULL (1 each), or one an id. */
     const float *clicks;    /* NULL (0 each), or one an id. */

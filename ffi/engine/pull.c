@@ -1,4 +1,5 @@
-/* Reading rows. A row that is not cached is read where it lies in the log, so a pull never evicts. */
+/* Reading rows. A row that is not cached is read where it lies in the log, so a pull never evicts.
+ */
 #include "gather.h"
 #include "store.h"
 
@@ -113,8 +114,7 @@ static ev_status find(ev_table *table, const ev_batch *batch, bool *found, uint8
     return EV_OK;
 }
 
-ev_status ev_find(ev_table *table, const int64_t *ids, int64_t count, bool *found,
-                  uint8_t *records)
+ev_status ev_find(ev_table *table, const int64_t *ids, int64_t count, bool *found, uint8_t *records)
 {
     ev_batch batch = {.ids = ids, .count = count};
     EV_RETURN_FROM_TABLE(table, EV_READ, find(table, &batch, found, records));

@@ -41,8 +41,10 @@ static ev_status dry_run(const ev_change *change, ev_part *part)
     if (!isinf(ev_kernels_of(self->step.layout)
                    ->update(&self->step, &part->groups, part->rows.records, true, &failed)))
         return EV_OK;
-    return ev_fail(EV_INVALID, "the push would leave id %" PRId64 " with NaN, infinity or a value "
-                               "too large for its dtype", part->groups.ids[failed]);
+    return ev_fail(EV_INVALID,
+                   "the push would leave id %" PRId64 " with NaN, infinity or a value "
+                   "too large for its dtype",
+                   part->groups.ids[failed]);
 }
 
 static void apply(const ev_change *change, ev_part *part)
@@ -50,8 +52,8 @@ static void apply(const ev_change *change, ev_part *part)
     const push *self = (const push *)change;
     const ev_table *table = change->table;
     const ev_groups *groups = &part->groups;
-    part->largest = ev_kernels_of(&table->layout)
-                        ->update(&self->step, groups, part->rows.records, false, NULL);
+    part->largest =
+        ev_kernels_of(&table->layout)->update(&self->step, groups, part->rows.records, false, NULL);
     for (size_t c = 0; c < part->candidates.count; c++)
         ev_count_push(&self->step, groups, part->candidate_groups[c],
                       (ev_counters *)part->candidates.records[c]);
@@ -61,7 +63,8 @@ static ev_status push_batch(ev_table *table, const ev_batch *batch, const ev_upd
 {
     const ev_layout *layout = &table->layout;
     bool is_double = layout->dtype == EV_FLOAT64;
-    double rate = update->has_learning_rate ? update->learning_rate : layout->optimizer.learning_rate;
+    double rate =
+        update->has_learning_rate ? update->learning_rate : layout->optimizer.learning_rate;
     if (!table->formula)
         return ev_fail(EV_INVALID, "it has no optimizer: pass optimizer=, or call set_optimizer");
     if (!(rate >= 0 && isfinite(rate)))

@@ -92,7 +92,8 @@ static ev_status apply_retirements(ev_log *log, const ev_block *retirements, uin
         uint32_t row = ev_address_row(address);
         if (died > epoch || !block || block->space == EV_RETIREMENTS || row >= block->count)
             continue;
-        if (ev_fates_died(&block->fates, row) == EV_LIVE) EV_TRY(ev_log_bury(log, block, row, died));
+        if (ev_fates_died(&block->fates, row) == EV_LIVE)
+            EV_TRY(ev_log_bury(log, block, row, died));
     }
     return EV_OK;
 }

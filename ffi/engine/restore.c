@@ -15,8 +15,10 @@ ev_status ev_list_versions(const ev_head *head, bool (*opens)(const ev_version *
     size_t at = 0;
     for (uint64_t i = head->version_count; i-- && at < sizeof list - 32;)
         if (opens(&head->versions[i], context))
-            at += (size_t)sprintf(list + at, "%s%" PRIu64, at ? ", " : "", head->versions[i].number);
-    return ev_fail(EV_CORRUPT, "%s; versions that still open: %s", ev_last_error(), at ? list : "none");
+            at +=
+                (size_t)sprintf(list + at, "%s%" PRIu64, at ? ", " : "", head->versions[i].number);
+    return ev_fail(EV_CORRUPT, "%s; versions that still open: %s", ev_last_error(),
+                   at ? list : "none");
 }
 
 static bool ends_before_damage(const ev_version *version, const void *context)
@@ -61,8 +63,10 @@ static ev_status read_log(ev_store *store, const ev_head *head)
     log->next_segment = head->next_segment;
     log->next_block = head->next_block;
     store->damage.status = EV_OK;
-    for (const ev_extent *extent = head->extents; extent < head->extents + head->extent_count; extent++) {
-        ev_status status = ev_log_read(log, extent, store->options.salvage ? &store->findings : NULL);
+    for (const ev_extent *extent = head->extents; extent < head->extents + head->extent_count;
+         extent++) {
+        ev_status status =
+            ev_log_read(log, extent, store->options.salvage ? &store->findings : NULL);
         if (status == EV_OK) continue;
         if (status != EV_CORRUPT) return status;
         const ev_segment *segment = ev_log_segment(log, extent->number);
@@ -134,6 +138,17 @@ static ev_status move_indexes(ev_store *store, const ev_head *head, uint64_t epo
     return EV_OK;
 }
 
+/* The head no longer says which entries of a compacted segment were lost in a crash. Those that
+ * were not, and still matter, have been copied: so take nothing new from it. */
+static void fence_compacted(ev_log *log, const ev_head *head, uint64_t applied)
+{
+    for (size_t i = 0; i < log->segments.count; i++) {
+        ev_segment *segment = log->segments.items[i];
+        if (!names_segment(head, segment->number))
+            segment->epoch_limit = EV_MIN(segment->epoch_limit, applied);
+    }
+}
+
 /* Show `version` (NULL: an empty store), and take over `head`. */
 static ev_status adopt(ev_store *store, ev_head *head, const ev_version *version)
 {
@@ -141,6 +156,7 @@ static ev_status adopt(ev_store *store, ev_head *head, const ev_version *version
     uint64_t epoch = !store->options.readonly ? EV_NOW : version ? version->epoch : 0;
     /* The old head's pins hold what a reader shows until its indexes have moved. */
     EV_TRY(ev_pin_versions(log, head));
+    fence_compacted(log, head, ev_head_epoch(&store->head));
     EV_TRY(ev_log_replay(log, ev_head_epoch(&store->head), ev_head_epoch(head)));
     EV_TRY(move_indexes(store, head, epoch));
     ev_unpin_versions(log, &store->head);
@@ -152,7 +168,8 @@ static ev_status adopt(ev_store *store, ev_head *head, const ev_version *version
     store->generation++;
     store->next_space = store->head.next_space;
     store->state.version = store->state.version_durable = version ? version->number : 0;
-    EV_TRY(ev_spaces_restore(store, version ? version->tallies : NULL, version ? version->tally_count : 0));
+    EV_TRY(ev_spaces_restore(store, version ? version->tallies : NULL,
+                             version ? version->tally_count : 0));
     EV_EACH_BLOCK (log, block) ev_log_review(log, block);
     return EV_OK;
 }

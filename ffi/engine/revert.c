@@ -55,7 +55,8 @@ static ev_status revert(ev_store *store, uint64_t number)
     if (number) EV_TRY(ev_whole_version(store, number, &version));
     EV_TRY(ev_cache_flush(&store->cache, NULL));
     store->state.pushed = false;
-    return ev_break(store, return_to(store, version->epoch, version->tallies, version->tally_count));
+    return ev_break(store,
+                    return_to(store, version->epoch, version->tallies, version->tally_count));
 }
 
 ev_status ev_revert(ev_store *store, uint64_t version)

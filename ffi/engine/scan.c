@@ -39,7 +39,8 @@ static ev_status begin(ev_store *store, uint64_t version, uint64_t unless, ev_sc
     ev_space *space = ev_space_find(store, scan->space);
     if (store->options.salvage && space) EV_TRY(ev_space_index(store, space));
     if (unless) EV_TRY(pin_version(store, unless, &scan->unless_epoch));
-    EV_TRY(version ? pin_version(store, version, &scan->epoch) : pin_now(store, space, &scan->epoch));
+    EV_TRY(version ? pin_version(store, version, &scan->epoch)
+                   : pin_now(store, space, &scan->epoch));
     scan->generation = store->generation;
     return EV_OK;
 }
@@ -85,10 +86,12 @@ static ev_status read_block(const ev_store *store, ev_scan *scan, const ev_block
     for (; rows < end && *count < room; rows++) {
         int64_t id = ev_block_id(block, *rows);
         if (rows + 4 < end) ev_prefetch_bytes(ev_block_record(block, rows[4]), block->record_bytes);
-        bool intact = block->record_bytes == scan->record_bytes && ev_block_intact(block, *rows, id);
+        bool intact =
+            block->record_bytes == scan->record_bytes && ev_block_intact(block, *rows, id);
         if (store->options.salvage && (!intact || is_shadowed(store, scan, block, *rows))) continue;
         if (!intact) return ev_damaged_record(store, block, *rows);
-        memcpy(records + *count * scan->record_bytes, ev_block_record(block, *rows), scan->record_bytes);
+        memcpy(records + *count * scan->record_bytes, ev_block_record(block, *rows),
+               scan->record_bytes);
         ids[(*count)++] = id;
     }
     scan->row = rows < end ? *rows : 0;
@@ -96,7 +99,8 @@ static ev_status read_block(const ev_store *store, ev_scan *scan, const ev_block
     return EV_OK;
 }
 
-static ev_status next(ev_store *store, ev_scan *scan, int64_t *ids, uint8_t *records, uint64_t *count)
+static ev_status next(ev_store *store, ev_scan *scan, int64_t *ids, uint8_t *records,
+                      uint64_t *count)
 {
     const ev_log *log = &store->log;
     uint64_t room = *count;

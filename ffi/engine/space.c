@@ -53,7 +53,8 @@ static bool is_superseded(const ev_store *store, const ev_space *space, const ev
 ev_status ev_space_index_block(ev_store *store, const ev_block *block, uint64_t epoch,
                                uint64_t unless)
 {
-    ev_space *space = ev_block_may_differ(block, epoch, unless) ? ev_space_find(store, block->space) : NULL;
+    ev_space *space =
+        ev_block_may_differ(block, epoch, unless) ? ev_space_find(store, block->space) : NULL;
     if (!space || !space->is_indexed) return EV_OK;
     if (block->record_bytes != space->record_bytes) return disagrees(store, space->number);
 
@@ -62,7 +63,8 @@ ev_status ev_space_index_block(ev_store *store, const ev_block *block, uint64_t 
     for (size_t i = 0; i < count; i++) {
         ev_index_prefetch(&space->index, ev_block_id(block, rows[EV_MIN(i + 24, count - 1)]));
         if (store->options.salvage && is_superseded(store, space, block, rows[i])) continue;
-        EV_TRY(ev_index_set(&space->index, ev_block_id(block, rows[i]), ev_address(block, rows[i])));
+        EV_TRY(
+            ev_index_set(&space->index, ev_block_id(block, rows[i]), ev_address(block, rows[i])));
     }
     return EV_OK;
 }
@@ -107,7 +109,8 @@ void ev_spaces_prune(ev_store *store, bool all)
 
 static ev_tally tally_of(const ev_space *space)
 {
-    return (ev_tally){space->number, space->record_bytes, space->rows, space->pushes, space->largest};
+    return (ev_tally){space->number, space->record_bytes, space->rows, space->pushes,
+                      space->largest};
 }
 
 ev_status ev_spaces_tally(const ev_store *store, ev_tally_list *tallies)
@@ -143,7 +146,8 @@ ev_status ev_spaces_restore(ev_store *store, const ev_tally *tallies, size_t cou
 static ev_status create(ev_store *store, uint64_t *space)
 {
     if (store->next_space == UINT32_MAX)
-        return ev_fail(EV_REFUSED, "%s has used up its table numbers: copy it to a new store", store->path);
+        return ev_fail(EV_REFUSED, "%s has used up its table numbers: copy it to a new store",
+                       store->path);
     *space = store->next_space++;
     store->state.writes++;
     return EV_OK;

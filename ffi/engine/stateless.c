@@ -39,7 +39,8 @@ typedef struct {
 static ev_status sum_part(void *context, size_t part)
 {
     const summing *summing = context;
-    EV_TRY(ev_groups_find(&shared.parts[part], summing->gradients.batch, part, summing->part_count));
+    EV_TRY(
+        ev_groups_find(&shared.parts[part], summing->gradients.batch, part, summing->part_count));
     return ev_groups_sum(&shared.parts[part], &summing->gradients);
 }
 
@@ -52,7 +53,8 @@ static ev_status copy_part(void *context, size_t part)
     for (size_t before = 0; before < part; before++) at += shared.parts[before].count;
     for (size_t group = 0; group < groups->count; group++, at++) {
         ev_prefetch_bytes(groups->grads[EV_MIN(group + 8, groups->count - 1)], summing->row_bytes);
-        memcpy((uint8_t *)sums->grads + at * summing->row_bytes, groups->grads[group], summing->row_bytes);
+        memcpy((uint8_t *)sums->grads + at * summing->row_bytes, groups->grads[group],
+               summing->row_bytes);
         sums->ids[at] = groups->ids[group];
         sums->counts[at] = groups->counts[group];
         sums->shows[at] = ev_group_shows(groups, group);
@@ -96,7 +98,8 @@ static ev_status resolve(const ev_gather *gather, size_t start, size_t count, co
 {
     const pooling *self = (const pooling *)gather;
     size_t row_bytes = gather->dim * ev_kernels_for(gather->is_double)->real_bytes;
-    for (size_t i = 0; i < count; i++) rows[i] = self->rows + (size_t)self->inverse[start + i] * row_bytes;
+    for (size_t i = 0; i < count; i++)
+        rows[i] = self->rows + (size_t)self->inverse[start + i] * row_bytes;
     (void)buffer;
     return EV_OK;
 }

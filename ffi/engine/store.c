@@ -16,16 +16,19 @@ static ev_status admit(ev_store *store, ev_access access)
     if (store->log.failure.status == EV_OK || (access == EV_READ && store->failure_was_reported))
         return EV_OK;
     store->failure_was_reported = true;
-    return ev_fail(store->log.failure.status == EV_CORRUPT ? EV_CORRUPT : EV_IO,
-                   "%s; the store takes no more writes: reopen it to resume from its last checkpoint",
-                   store->log.failure.message);
+    return ev_fail(
+        store->log.failure.status == EV_CORRUPT ? EV_CORRUPT : EV_IO,
+        "%s; the store takes no more writes: reopen it to resume from its last checkpoint",
+        store->log.failure.message);
 }
 
 ev_status ev_enter(ev_store *store, ev_access access, uint64_t *float_mode)
 {
     if (store->forks != ev_forks)
-        return ev_fail(EV_REFUSED, "%s was opened before this process was forked: open it again "
-                                   "here, read-only if the parent still writes", store->path);
+        return ev_fail(EV_REFUSED,
+                       "%s was opened before this process was forked: open it again "
+                       "here, read-only if the parent still writes",
+                       store->path);
     ev_lock_take(&store->lock);
     ev_status status = admit(store, access);
     if (status == EV_OK) *float_mode = ev_float_mode_standard();
@@ -65,7 +68,8 @@ static ev_status open_store(ev_store *store)
     if (!store->parts) return ev_out_of_memory();
     memset(store->parts, 0, options->threads * sizeof *store->parts);
     if (!options->device) {
-        EV_TRY(ev_file_device_open(&store->files, store->path, options->backend, options->readonly));
+        EV_TRY(
+            ev_file_device_open(&store->files, store->path, options->backend, options->readonly));
         options->device = &store->files;
     }
     store->index_arena.block_bytes = EV_PIECE_BYTES;
@@ -156,7 +160,8 @@ ev_status ev_check_writable(ev_store *store) { EV_RETURN_LOCKED(store, EV_WRITE,
 
 ev_status ev_get_state(ev_store *store, ev_state *state)
 {
-    EV_RETURN_LOCKED(store, EV_LOOK, (*state = store->state, EV_OK));
+    EV_RETURN_LOCKED(store, EV_LOOK,
+                     (*state = store->state, state->savepoints = store->savepoints.count, EV_OK));
 }
 
 ev_status ev_head_of(ev_store *store, ev_head *head)

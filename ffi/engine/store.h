@@ -63,6 +63,7 @@ struct ev_store {
         ev_errand *errand;
         bool is_moving; /* Compaction is in the middle of a segment. */
         uint64_t pass, stalled_at, doomed_bytes;
+        uint64_t needed_low; /* The log's needed bytes after the last review that freed any. */
         uint64_t compacted_bytes, checkpoints, checkpoint_nanoseconds;
     } keeper;
 
@@ -79,7 +80,7 @@ struct ev_table {
     ev_store *store;
     ev_port port;
     ev_layout layout;
-    const ev_formula *formula; /* NULL without an optimizer. */
+    const ev_formula *formula;    /* NULL without an optimizer. */
     ev_space *space, *candidates; /* `space` is NULL if the table is dropped. */
     uint8_t *blank;               /* A new record, but for its weights. Owns the layout's memory. */
     double initial_largest;
@@ -135,10 +136,10 @@ ev_status ev_table_ready(ev_table *table);
 /* Put the table's name before the message of a bad argument. */
 ev_status ev_table_blame(const ev_table *table, ev_status status);
 
-#define EV_RETURN_FROM_TABLE(table, access, call)                                  \
-    EV_RETURN_LOCKED((table)->store, access, __extension__({                       \
-                         ev_status ready_ = ev_table_ready(table);                 \
-                         ready_ == EV_OK ? ev_table_blame(table, call) : ready_;   \
+#define EV_RETURN_FROM_TABLE(table, access, call)                                \
+    EV_RETURN_LOCKED((table)->store, access, __extension__({                     \
+                         ev_status ready_ = ev_table_ready(table);               \
+                         ready_ == EV_OK ? ev_table_blame(table, call) : ready_; \
                      }))
 
 /* fetch.c: reading records from the log. */

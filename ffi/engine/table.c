@@ -52,7 +52,8 @@ static ev_status own_layout(ev_table *table)
     for (const ev_slot *slot = layout->slots; slot < layout->slots + layout->slot_count; slot++) {
         float single = (float)slot->initial;
         for (uint32_t i = 0; i < slot->values; i++)
-            at = layout->dtype == EV_FLOAT64 ? mempcpy(at, &slot->initial, 8) : mempcpy(at, &single, 4);
+            at = layout->dtype == EV_FLOAT64 ? mempcpy(at, &slot->initial, 8)
+                                             : mempcpy(at, &single, 4);
         table->initial_largest = EV_MAX(table->initial_largest, slot->initial);
     }
     assert(at + layout->has_counters * sizeof(ev_counters) == table->blank + layout->record_bytes);
@@ -74,7 +75,8 @@ static ev_status set_layout(ev_table *table, const ev_layout *layout)
         next.formula = formula_named(layout->optimizer.formula);
         EV_TRY(ev_space_open(store, layout->space, layout->record_bytes, &next.space));
         if (layout->candidate_space)
-            EV_TRY(ev_space_open(store, layout->candidate_space, sizeof(ev_counters), &next.candidates));
+            EV_TRY(ev_space_open(store, layout->candidate_space, sizeof(ev_counters),
+                                 &next.candidates));
         EV_TRY(own_layout(&next));
     }
     count_table(table, -1);

@@ -7,8 +7,8 @@ static ev_status write_chunk(const ev_device *device, ev_chunk *chunk)
     uint64_t viewed;
     EV_TRY(device->append(device->context, chunk->segment_number, chunk->offset, chunk->data,
                           chunk->bytes, chunk->rarely_read));
-    EV_TRY(device->view(device->context, chunk->segment_number, chunk->offset, &chunk->view,
-                        &viewed));
+    EV_TRY(
+        device->view(device->context, chunk->segment_number, chunk->offset, &chunk->view, &viewed));
     if (viewed < chunk->bytes) return ev_fail(EV_IO, "the device lost what was just written");
     return EV_OK;
 }

@@ -1,8 +1,13 @@
 """An exit loses nothing but half a step, and checkpoints come when they are due."""
 
+import gc
+import itertools
+import linecache
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 
 import pytest
 
@@ -111,3 +116,53 @@ def test_the_timer_never_cuts_a_step(tmp_path):
         store.end_step()
         wait_for_a_version(store)
         assert pushes_kept(tmp_path) == 2
+
+
+def interrupted_at(moment, work):
+    """Run `work`, with Ctrl-C at the start of its `moment`-th line. Says whether that came."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if "contextlib" in frame.f_code.co_filename:
+            return None
+        if event == "line" and "with " not in line_of(frame) and next(lines) == moment:
+            raise KeyboardInterrupt
+        return trace
+
+    def line_of(frame):  # a real signal never skips the exit of a `with`
+        return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+    gc.disable()  # or the interruption may land in a finalizer
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+        gc.enable()
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::embervault.storage.UncommittedStepWarning")
+@pytest.mark.parametrize("action", ["step", "revert"])
+def test_ctrl_c_anywhere_leaves_rows_step_and_attachments_of_one_moment(action):
+    def step(store):
+        store.table("t").push([1], [[-1]])
+        store.end_step()
+
+    for moment in itertools.count():
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            store = Store(folder, checkpoint_steps=1, window=0)
+            store.table("t", 1, optimizer=SGD(1.0), initializer=Zeros())
+            store.set_attachment_provider(lambda s=store: {"step": b"%d" % s.step})
+            step(store)
+            step(store)
+            work = partial(step, store) if action == "step" else partial(store.revert, 1)
+            interrupted = interrupted_at(moment, work)
+            store.close(failed=True)
+            with Store(folder, readonly=True) as saved:
+                assert saved.table("t").pull(1) == saved.step == int(saved.attachments["step"])
+        if not interrupted:
+            break
+    assert moment > 50

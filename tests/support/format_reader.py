@@ -63,7 +63,9 @@ def entries(folder):
         data, at = read_segment(folder, backend, number), 0
         while at < length:
             magic, crc, block_stamp, serial, least, _ = struct.unpack_from("<4sI4Q", data, at)
-            size, space, record, count, width, columns_crc = struct.unpack_from("<6I", data, at + 40)
+            size, space, record, count, width, columns_crc = struct.unpack_from(
+                "<6I", data, at + 40
+            )
             assert (magic, crc) == (b"EVBK", crc32c(data[at + 8 : at + 64]))
             assert block_stamp == (stamp + number) % 2**64
             ids = at + 64 + -(-count * record // 8) * 8
@@ -76,7 +78,9 @@ def entries(folder):
                 id_bytes = data[ids + 8 * row : ids + 8 * row + 8]
                 value = data[at + 64 + row * record : at + 64 + (row + 1) * record]
                 if space:
-                    assert (crc32c(id_bytes + value),) == struct.unpack_from("<I", data, crcs + 4 * row)
+                    assert (crc32c(id_bytes + value),) == struct.unpack_from(
+                        "<I", data, crcs + 4 * row
+                    )
                 if epoch <= limit:
                     yield space, serial * 65536 + row, *struct.unpack("<q", id_bytes), epoch, value
             at += size
