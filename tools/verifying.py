@@ -1,6 +1,8 @@
 """Checking a store, or all the shards of a cluster."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 from embervault.ps.cuts import Cut, find_cut
 from embervault.storage import CorruptionError, Store
 from embervault.storage.damage import Damage, Report, verify
+from embervault.storage.machine import default_cache_bytes
 from embervault.storage.protocol import Ids
 from embervault.tools.stores import Location, VersionKey, find_folders
 from embervault.tools.streams import Progress, no_progress, part_of
@@ -53,13 +56,34 @@ def _odd_at(folder: Path, version: int, odd: dict[str, Ids], value_max: float) -
     return odd
 
 
+def _fetch(path: Path) -> None:
+    # A file that cannot be read is for the check itself to report.
+    with suppress(OSError), path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+        middle = os.fstat(file.fileno()).st_size // 2
+        with suppress(OSError):
+            os.preadv(file.fileno(), [bytearray(1)], middle, os.RWF_NOWAIT)
+            return  # It is in the page cache already.
+        while os.sendfile(nowhere.fileno(), file.fileno(), None, 2**30):
+            pass
+
+
+def _read_ahead(folder: Path, progress: Progress) -> None:
+    """The engine reads cold files in small scattered pieces, several times slower than this."""
+    with suppress(OSError), ThreadPoolExecutor(2) as pool:
+        files = sorted(filter(Path.is_file, folder.iterdir()))
+        if sum(path.stat().st_size for path in files) <= default_cache_bytes():
+            for done, _ in enumerate(pool.map(_fetch, files), 1):
+                progress(done, len(files))
+
+
 def check(found: Survey, only: Cut | None, value_max: float, progress: Progress) -> Report:
     """Read every folder of a survey. With `only`, report just what affects that version."""
     folders = found.folders + found.unreadable
-    reports = {
-        folder: verify(folder, value_max=value_max, progress=part_of(progress, i, 1, len(folders)))
-        for i, folder in enumerate(folders)
-    }
+    reports = {}
+    for i, folder in enumerate(folders):
+        _read_ahead(folder, part_of(progress, 4 * i, 3, 4 * len(folders)))
+        advance = part_of(progress, 4 * i + 3, 1, 4 * len(folders))
+        reports[folder] = verify(folder, value_max=value_max, progress=advance)
     odd_values: dict[str, Ids] = {}
     for shard, folder in enumerate(found.folders):
         odd = reports[folder].odd_values
