@@ -79,7 +79,8 @@ def _sustain(
         steps = [seconds * 1e3 for seconds in ours.execute(plan)]
     after, read = ours.store.stats(), machine.bytes_read() - read
     ours.check()
-    name = f"{after.backend}{' (emulated)' * after.emulated}, {pattern}{' while the log grows' * growing}"
+    name = f"{after.backend}{' (emulated)' * after.emulated}, {pattern}"
+    name += " while the log grows" * growing
     written = (after.written_bytes - before.written_bytes) / 1e9
     compacted = (after.compacted_bytes - before.compacted_bytes) / 1e9
     note = (
