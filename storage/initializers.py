@@ -37,7 +37,7 @@ def _normal_knots(*, truncated: bool) -> Knots:
     # An uncut tail ends where the last interval gets the true tail's mean.
     end = 2.0 if truncated else 2 * normal.pdf(inner[-1]) * _INTERVALS - inner[-1]
     # Rounding removes the last bits, in which math libraries differ.
-    return np.round(np.array([-end, *inner, end]) * 2**16) / 2**16
+    return np.array([round(knot * 2**16) / 2**16 for knot in (-end, *inner, end)])
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,10 @@ class _VarianceScaling(Initializer):
             raise ValueError(f"{type(self).__name__} needs the table's vocabulary_size")
         fan = (vocabulary_size + dim) / 2 if self.average_fans else vocabulary_size
         if self.uniform:
-            return np.array([-1.0, 1.0]) * math.sqrt(3 * self.scale / fan)
-        return math.sqrt(self.scale / fan) / _TRUNCATED_STDDEV * _normal_knots(truncated=True)
+            limit = math.sqrt(3 * self.scale / fan)
+            return np.array([-limit, limit])
+        stddev: float = math.sqrt(self.scale / fan) / _TRUNCATED_STDDEV
+        return stddev * _normal_knots(truncated=True)
 
 
 class GlorotNormal(_VarianceScaling):

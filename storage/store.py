@@ -375,7 +375,7 @@ class Store(StoreLike):
             self._checkpointer.revert(version, attachments)
 
     def refresh(self, version: int | str | None = None) -> bool:
-        """Move a read-only store to a kept version, by default the newest. Says whether it moved."""
+        """Move a reader to a kept version, by default the newest. Says whether it moved."""
         with self._lock:
             before, number = self.version, 0
             if version is not None:

@@ -1,4 +1,4 @@
-"""A plain NumPy model of a table, written from the documentation: the oracle of the storage tests."""
+"""A plain NumPy model of a table, written from the manual: the oracle of the storage tests."""
 
 import numpy as np
 
