@@ -75,5 +75,7 @@ def test_a_table_far_larger_than_the_cache_streams(tmp_path):
 
 
 def test_everything_under_tf_keras():
-    options = "-q", "-x", "-p", "no:cacheprovider", "--ignore", __file__
-    assert " passed" in run("-m", "pytest", *options, HERE, folder=ROOT, TF_USE_LEGACY_KERAS="1")
+    topics = "converting embedding exporting optimizer recovery saving strategies"
+    files = [HERE / f"test_{topic}.py" for topic in topics.split()]
+    options = "-q", "-x", "-p", "no:cacheprovider"
+    assert " passed" in run("-m", "pytest", *options, *files, folder=ROOT, TF_USE_LEGACY_KERAS="1")
