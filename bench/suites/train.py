@@ -93,9 +93,9 @@ def _from_a_file(run: Run, batch_size: int) -> Iterator[Cell]:
     require(result["auc"] > run.size(0.75, 0.55), "the model has learned")
 
     beside: dict[str, Any] = {"peer": "the model alone", "theirs": model, "higher_is_better": True}
-    rate, case = partial(Cell, unit=_RATE, **beside), f"batch {batch_size}"
-    yield rate(f"{case}: reading", examples / reading, note=f"{size / reading / 1e6:.0f} MB/s")
-    yield rate(f"{case}: training from the file", result["examples_per_second"])
+    case, speed = f"batch {batch_size}", f"{size / reading / 1e6:.0f} MB/s"
+    yield Cell(f"{case}: reading", examples / reading, _RATE, note=speed, **beside)
+    yield Cell(f"{case}: training from the file", result["examples_per_second"], _RATE, **beside)
     note = f"{size / 1e9:.2f} GB, AUC {result['auc']:.3f}"
     yield Cell(f"{case}: the whole command", whole, "s", note=note)
     share = 100 * 2 * reading / (0.9 * examples / model)

@@ -65,7 +65,7 @@ def survey(source: Source, progress: Progress | None = None) -> Survey:
     for piece in source.read(0, progress):
         examples += piece.size
         for digest, array in zip(digests, piece, strict=True):
-            digest.update(np.asarray(array).ravel())
+            digest.update(np.asarray(array).ravel().data)
     if examples < 10:
         raise ValueError(f"the data has {examples} examples; holding out a tenth takes 10 or more")
     whole = hashlib.sha256(b"".join(digest.digest() for digest in digests))
