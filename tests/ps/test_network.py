@@ -7,11 +7,13 @@ from pathlib import Path
 
 from support import cut_link
 from support.cluster_worker import digest, train
+from support.system import needs
 
 from embervault.storage import Store
 
 
 def test_a_cut_link_hangs_nobody_and_changes_no_bit(tmp_path):
+    needs("namespaces", "ip", "nsenter")
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", "support.cut_link"]
     tests = Path(cut_link.__file__).parents[1]
     seen = json.loads(subprocess.check_output([*command, tmp_path], cwd=tests, timeout=200))

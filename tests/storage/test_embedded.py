@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from support.system import needs
 
 from embervault.storage import SGD, StorageError, Store, StoreLockedError
 
@@ -66,6 +67,7 @@ def test_a_store_reopens_with_its_own_backend(tmp_path, backend):
 
 
 def test_mmap_opens_a_store_from_persistent_memory_but_not_one_in_lmdb(tmp_path):
+    needs("libpmem2")
     for backend in ("pmem", "lmdb"):
         with Store(tmp_path / backend, backend=backend) as store:
             store.table("t", 1).assign([1], [[5]])

@@ -4,6 +4,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+from support.system import needs
+
 from embervault.ps import connect
 from embervault.ps.security import split_address
 from embervault.ps.server import Server
@@ -84,6 +86,7 @@ def on_workers(addresses, world_size, work, **options):
 
 def make_certificate(folder, *hosts):
     """A new self-signed certificate for these IP addresses, and its key."""
+    needs("openssl")
     folder.mkdir(exist_ok=True)
     cert, key = folder / "cert.pem", folder / "key.pem"
     names = ",".join(f"IP:{host}" for host in hosts)

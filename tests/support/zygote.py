@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 
 from support.command import Outcome
+from support.system import needs
 
 
 class Child:
@@ -44,6 +45,7 @@ class Child:
 
 class Zygote:
     def __init__(self, folder, **variables):
+        needs("namespaces")
         self._folder, self._numbers, self._children = folder, itertools.count(), []
         path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
         self._process = subprocess.Popen(

@@ -14,6 +14,7 @@ from support.sample_stores import (
     trained_store,
     weights_at,
 )
+from support.system import needs
 
 from embervault.ps import connect
 from embervault.ps.local import open_cluster
@@ -36,6 +37,7 @@ def joined(location, out, version=None):
 
 
 def test_3_shards_become_2_then_5_then_1(tmp_path):
+    needs("libpmem2")
     source = trained_store(tmp_path / "0")
     expected = contents_at(source)
     route = [(3, "hash", "mmap"), (2, "range", "lmdb"), (5, "hash", "pmem"), (1, "hash", "lmdb")]

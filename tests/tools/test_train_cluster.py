@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.command import Outcome, run
+from support.system import needs
 from support.training import (
     contents,
     criteo_rows,
@@ -221,6 +222,7 @@ def test_a_store_of_another_shape_is_refused(command, alone, pair, folder):
 
 
 def mpirun(zygote, tasks, *arguments):
+    needs("mpirun")
     launch = [shutil.which("mpirun"), "-n", tasks, sys.executable, "-m", "embervault.tools"]
     words = list(map(str, [*launch, *arguments]))
     open_mpi = {

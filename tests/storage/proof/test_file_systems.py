@@ -3,6 +3,7 @@
 import pytest
 from support import programs
 from support.steady_run import BACKENDS, EMULATED_PMEM
+from support.system import needs
 
 SCENARIOS = [
     "fills_up",
@@ -16,5 +17,6 @@ SCENARIOS = [
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_disk_that(scenario, backend, tmp_path):
+    needs("namespaces", "mount")
     unshare = ["unshare", "--map-root-user", "--mount"]
     programs.run("small_disk", scenario, backend, tmp_path, before=unshare, variables=EMULATED_PMEM)
