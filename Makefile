@@ -8,7 +8,7 @@ demo: .venv/tensorflow.installed .venv/built
 	$(BIN)/embervault train --store demo-store
 
 test: .venv/test.installed .venv/built
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-engine:
 	$(MAKE) -C tests/engine test
@@ -39,7 +39,7 @@ $(BIN)/python:
 
 # Installing builds the C as well.
 .venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]' 'setuptools>=70.1'
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' 'setuptools>=70.1'
 	touch $@ .venv/built
 
 .venv/built: $(NATIVE)

@@ -21,7 +21,7 @@ def test_the_core_works_alone_and_a_missing_extra_says_what_to_install(tmp_path)
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, cwd=ROOT)
     run(sys.executable, "-m", "venv", "clean")
     python, command = tmp_path / "clean/bin/python", tmp_path / "clean/bin/embervault"
-    run(python, "-m", "pip", "install", "--no-compile", *tmp_path.glob("*.tar.gz"))
+    run(python, "-m", "pip", "install", *tmp_path.glob("*.tar.gz"))
 
     run(python, "-c", CORE_JOB)
     assert "-2" in run(command, "get", "run", "t", "5")
