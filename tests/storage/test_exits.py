@@ -123,7 +123,8 @@ def interrupted_at(moment, work):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if "contextlib" in frame.f_code.co_filename:
+        # Only our own lines: a forced exception in the standard library can leave its locks held.
+        if not frame.f_globals.get("__name__", "").startswith("embervault."):
             return None
         if event == "line" and "with " not in line_of(frame) and next(lines) == moment:
             raise KeyboardInterrupt
