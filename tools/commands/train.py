@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from embervault.storage.extras import require
 from embervault.tools.commands._listening import TlsCert, TlsKey
 from embervault.tools.options import Backend, Cache, Json
 from embervault.tools.training.job import GENERATED_EXAMPLES, Job
@@ -80,6 +79,8 @@ def train(
     given: dict[str, Any] = locals() | {"files": files or ()}
     given |= {"counts": counts or (), "categories": categories or (), "ignore": ignore or ()}
     job = Job(**{field.name: given[field.name] for field in dataclasses.fields(Job)})
+    from embervault.storage.extras import require
+
     require("pyarrow", "tensorflow")  # that extra brings all that training needs
     if local_servers or workers > 1:
         from embervault.tools.training.local_cluster import run_local_cluster
